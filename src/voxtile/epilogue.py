@@ -1,0 +1,26 @@
+"""What follows a product: relu((product + bias) * scale + shift + residual), each part optional."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Epilogue(NamedTuple):
+    bias: Tensor | None = None
+    scale: Tensor | None = None
+    shift: Tensor | None = None
+    residual: Tensor | None = None
+    relu: bool = False
+
+    def apply(self, values: Tensor) -> Tensor:
+        """The epilogue in PyTorch. `tiles.store_with_epilogue` is its twin inside kernels."""
+        if self.bias is not None:
+            values = values + self.bias
+        if self.scale is not None:
+            values = values * self.scale
+        if self.shift is not None:
+            values = values + self.shift
+        if self.residual is not None:
+            values = values + self.residual
+        return torch.relu(values) if self.relu else values

@@ -1,0 +1,1 @@
+"""Facts about devices, and the launching of kernels on them."""

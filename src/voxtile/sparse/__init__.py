@@ -1,0 +1,1 @@
+"""Sparse tensors and the operators on them."""

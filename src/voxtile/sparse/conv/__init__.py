@@ -1,0 +1,1 @@
+"""Sparse convolution: one gather-multiply product, and one product for the weight gradient."""

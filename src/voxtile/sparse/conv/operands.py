@@ -1,0 +1,23 @@
+"""Operands in the layout that wide loads need."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from voxtile.runtime.launch import ceil_div, power_of_two
+
+VECTOR_BYTES = 16
+
+
+def aligned_channels(channels: int, item_size: int) -> int:
+    """The least width from `channels` up at which each row starts on a whole load."""
+    vector = VECTOR_BYTES // item_size
+    if channels < vector:
+        return max(power_of_two(channels), 2)
+    return ceil_div(channels, vector) * vector
+
+
+def aligned(values: Tensor) -> Tensor:
+    """`values`, contiguous and with its last axis aligned. Copies only where it is not already."""
+    channels = values.shape[-1]
+    missing = aligned_channels(channels, values.element_size()) - channels
+    return (F.pad(values, (0, missing)) if missing else values).contiguous()

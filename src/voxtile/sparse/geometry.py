@@ -1,0 +1,170 @@
+"""Grids and kernels: output sizes, tap order, linear keys, and which site a tap reaches."""
+
+import itertools
+import math
+import operator
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+PerAxis = int | Sequence[int]
+Grid = tuple[int, ...]  # the batch size, then the size of each axis
+
+MAX_AXES = 4
+MAX_TAPS = 4096
+MAX_SITES = 2**29
+# These two keep every coordinate that a tap can reach within int32.
+MAX_AXIS_SIZE = 2**30
+MAX_STEP = 2**16
+MAX_CELLS = 2**63 - 1
+
+
+def integers(name: str, values: Iterable[Any]) -> tuple[int, ...]:
+    try:
+        return tuple(map(operator.index, values))
+    except TypeError:
+        raise TypeError(f"{name} must hold integers, got {values!r}") from None
+
+
+def per_axis(name: str, value: PerAxis, ndim: int) -> tuple[int, ...]:
+    """One integer for each axis, from one for all or from a sequence."""
+    if type(value) is int:
+        return (value,) * ndim
+    values = integers(name, value if isinstance(value, Iterable) else [value] * ndim)
+    if len(values) != ndim:
+        raise ValueError(f"{name} needs one value or {ndim}, one for each axis, got {value!r}")
+    return values
+
+
+def checked_grid(batch_size: int, shape: Sequence[int]) -> Grid:
+    """The grid, once it is known that every cell of it has an int64 key."""
+    grid = integers("batch_size", [batch_size]) + integers("shape", shape)
+    if not 1 <= len(grid) - 1 <= MAX_AXES:
+        raise ValueError(f"shape needs 1 to {MAX_AXES} axes, got {grid[1:]}")
+    if min(grid) < 0 or max(grid) > MAX_AXIS_SIZE:
+        raise ValueError(
+            f"batch_size and each axis of shape must lie in 0..2**30, got {grid[0]} and {grid[1:]}"
+        )
+    if math.prod(grid) > MAX_CELLS:
+        raise ValueError(f"batch_size {grid[0]} with shape {grid[1:]} makes 2**63 cells or more")
+    return grid
+
+
+def key_strides(grid: Grid) -> list[int]:
+    return [math.prod(grid[axis + 1 :]) for axis in range(len(grid))]
+
+
+def linear_keys(coords: Tensor, grid: Grid | Tensor) -> Tensor:
+    """Each row's place in the grid, counted with the last axis fastest."""
+    keys = coords[:, 0].long()
+    for axis in range(1, coords.shape[1]):
+        keys = keys * grid[axis] + coords[:, axis]
+    return keys
+
+
+def coords_of_keys(keys: Tensor, grid: Grid) -> Tensor:
+    columns = [keys // stride % size for stride, size in zip(key_strides(grid), grid, strict=True)]
+    return torch.stack(columns, dim=1).int()
+
+
+class Geometry(NamedTuple):
+    """Site `fine` meets site `coarse` through tap j when, on every axis,
+    fine = coarse * stride - padding + j * dilation.
+
+    A convolution goes from fine to coarse sites, and its transpose comes back.
+    """
+
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+
+    @staticmethod
+    def of(
+        ndim: int, kernel_size: PerAxis, stride: PerAxis, padding: PerAxis, dilation: PerAxis
+    ) -> "Geometry":
+        return _checked_geometry(
+            per_axis("kernel_size", kernel_size, ndim),
+            per_axis("stride", stride, ndim),
+            per_axis("padding", padding, ndim),
+            per_axis("dilation", dilation, ndim),
+        )
+
+    @staticmethod
+    def centred(ndim: int, kernel_size: PerAxis, dilation: PerAxis) -> "Geometry":
+        """The geometry of a submanifold convolution."""
+        kernel = per_axis("kernel_size", kernel_size, ndim)
+        return _centred_geometry(kernel, per_axis("dilation", dilation, ndim))
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.kernel)
+
+    def tap_indices(self) -> list[tuple[int, ...]]:
+        """Each tap's index on every axis, with the last axis fastest."""
+        return list(itertools.product(*map(range, self.kernel)))
+
+    def coarse_shape(self, fine: Sequence[int]) -> tuple[int, ...]:
+        axes = zip(fine, *self, strict=True)
+        return tuple(max((n + 2 * p - d * (k - 1) - 1) // s + 1, 0) for n, k, s, p, d in axes)
+
+    def fine_shape(self, coarse: Sequence[int], extra: Sequence[int]) -> tuple[int, ...]:
+        axes = zip(coarse, extra, *self, strict=True)
+        return tuple(max((n - 1) * s - 2 * p + d * (k - 1) + 1 + e, 0) for n, e, k, s, p, d in axes)
+
+
+@lru_cache(maxsize=1024)
+def _checked_geometry(*values: tuple[int, ...]) -> Geometry:
+    geometry = Geometry(*values)
+    for name, axes in zip(("kernel_size", "stride", "padding", "dilation"), values, strict=True):
+        least = 0 if name == "padding" else 1
+        if min(axes) < least or max(axes) > MAX_STEP:
+            raise ValueError(f"{name} must lie in {least}..{MAX_STEP}, got {axes}")
+    if geometry.taps > MAX_TAPS:
+        raise ValueError(f"kernel_size {geometry.kernel} has more than {MAX_TAPS} taps")
+    return geometry
+
+
+@lru_cache(maxsize=1024)
+def _centred_geometry(kernel: tuple[int, ...], dilation: tuple[int, ...]) -> Geometry:
+    geometry = Geometry.of(len(kernel), kernel, 1, 0, dilation)
+    if any(k % 2 == 0 for k in kernel):
+        raise ValueError(f"a submanifold convolution needs an odd kernel_size, got {kernel}")
+    padding = tuple(k // 2 * d for k, d in zip(kernel, dilation, strict=True))
+    return geometry._replace(padding=padding)
+
+
+class TapRule(NamedTuple):
+    """Where each tap leads from a site, in one form for both directions of a geometry.
+
+    On every axis, tap t leads from c to (c // divisor) * multiplier + shifts[t],
+    provided that c % divisor == phases[t].
+    """
+
+    geometry: Geometry
+    divisor: tuple[int, ...]
+    multiplier: tuple[int, ...]
+    phases: tuple[tuple[int, ...], ...]
+    shifts: tuple[tuple[int, ...], ...]
+    fan_out: int  # the most taps that lead anywhere from one site
+
+
+@cache
+def tap_rule(geometry: Geometry, to_fine: bool) -> TapRule:
+    _, stride, padding, dilation = geometry
+    offsets = tuple(
+        tuple(j * d - p for j, d, p in zip(tap, dilation, padding, strict=True))
+        for tap in geometry.tap_indices()
+    )
+    ones = (1,) * len(stride)
+    divisor, multiplier = (ones, stride) if to_fine else (stride, ones)
+    phases = tuple(tuple(o % s for o, s in zip(tap, divisor, strict=True)) for tap in offsets)
+    if not to_fine:
+        offsets = tuple(
+            tuple(-(o // s) for o, s in zip(tap, stride, strict=True)) for tap in offsets
+        )
+    return TapRule(geometry, divisor, multiplier, phases, offsets, max(Counter(phases).values()))

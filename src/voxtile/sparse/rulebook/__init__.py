@@ -1,0 +1,1 @@
+"""Which rows meet which: sets of sites, neighbour tables and the rulebooks that hold them."""

@@ -1,0 +1,91 @@
+"""Sets of sites and the neighbour tables between them, whichever path builds them."""
+
+import math
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from voxtile.runtime.device import Chip
+from voxtile.sparse.geometry import MAX_SITES, Geometry, Grid, TapRule, tap_rule
+from voxtile.sparse.segments import Segments
+
+
+class Table:
+    """For each target row and tap, the source row or -1.
+
+    `identity_tap`, if there is one, leads from every row to that same row.
+    """
+
+    chip: Chip | None = None  # set where kernels built the table, and can use it
+
+    def __init__(self, neighbours: Tensor, identity_tap: int | None) -> None:
+        self.neighbours = neighbours
+        self.identity_tap = identity_tap
+
+    def with_neighbours(self, neighbours: Tensor) -> "Table":
+        """A table over the same target rows, with much the same taps occupied."""
+        return Table(neighbours, None)
+
+    @cached_property
+    def pairs_by_tap(self) -> list[tuple[Tensor, Tensor]]:
+        """Each tap's source rows and target rows, for the portable products."""
+        pairs = []
+        for sources in self.neighbours.unbind(1):
+            targets = torch.nonzero(sources >= 0)[:, 0]
+            pairs.append((sources.index_select(0, targets), targets))
+        return pairs
+
+
+class Sites(ABC):
+    """Coordinates that nobody edits, and a way to find the lowest row at a site."""
+
+    def __init__(self, coords: Tensor, grid: Grid) -> None:
+        self.coords = coords  # int32, contiguous, [rows, 1 + axes]
+        self.grid = grid
+        self.has_duplicates = False
+
+    @abstractmethod
+    def _copy_and_inspect(self, coords: Tensor) -> tuple[int, bool]:
+        """Take a user's coordinates as our own.
+
+        Returns the first row outside the grid (or the row count), and whether a site repeats.
+        """
+
+    @abstractmethod
+    def _reach(self, rule: TapRule, grid: Grid, most: int) -> Self:
+        """The sorted sites of `grid` that `rule` leads to, of which there are at most `most`."""
+
+    @abstractmethod
+    def table(self, targets: Self, rule: TapRule, identity_tap: int | None = None) -> Table:
+        """The rows of this set that `rule` leads to from each row of `targets`."""
+
+    def adopt(self, coords: Tensor) -> None:
+        """Fill this set from a user's coordinates, with one host read."""
+        row, self.has_duplicates = self._copy_and_inspect(coords)
+        if row < len(coords):
+            raise ValueError(
+                f"coords row {row} is {tuple(coords[row].tolist())}, outside the grid of "
+                f"batch_size {self.grid[0]} and shape {self.grid[1:]}"
+            )
+
+    def reach(self, rule: TapRule, grid: Grid) -> Self:
+        most = min(len(self.coords) * rule.fan_out, math.prod(grid))
+        if most > MAX_SITES:
+            raise ValueError(
+                f"kernel_size {rule.geometry.kernel} could turn {len(self.coords)} sites "
+                f"into {most}, and the limit is 2**29"
+            )
+        return self._reach(rule, grid, most)
+
+    @cached_property
+    def duplicates(self) -> Segments:
+        """Rows grouped under the lowest row at their site."""
+        same_site = tap_rule(Geometry.centred(len(self.grid) - 1, 1, 1), to_fine=True)
+        return Segments.of(self.table(self, same_site).neighbours[:, 0], len(self.coords))
+
+    def merge(self, values: Tensor) -> Tensor:
+        """Each site's sum in its lowest row, and zero in its other rows."""
+        return self.duplicates.sum(values) if self.has_duplicates else values

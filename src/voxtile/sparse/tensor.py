@@ -1,0 +1,125 @@
+"""The sparse tensor: a matrix of features whose rows lie at sites of a grid."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from voxtile.sparse.geometry import MAX_SITES, checked_grid, linear_keys
+from voxtile.sparse.rulebook.domain import Domain
+
+
+def check_matrix(name: str, value: Tensor) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.dim() != 2:
+        raise ValueError(f"{name} must have 2 dimensions, got shape {tuple(value.shape)}")
+
+
+def _check_features(features: Tensor, coords: Tensor) -> None:
+    check_matrix("features", features)
+    if features.shape[0] != coords.shape[0]:
+        raise ValueError(f"features has {len(features)} rows for {len(coords)} rows of coords")
+    if features.device != coords.device:
+        raise ValueError(f"features is on {features.device} but coords is on {coords.device}")
+
+
+class SparseTensor:
+    """Features [N, C] at coords [N, 1 + D] in `batch_size` grids of `shape`, for D from 1 to 4.
+
+    A row of `coords` is the sample's index, then the position on each axis, as int32 or int64.
+    A site may occur more than once. One outside the grid raises ValueError. The coordinates are
+    copied, and on a GPU checking them costs one host read.
+    """
+
+    __slots__ = ("__weakref__", "_features", "domain")
+
+    def __init__(
+        self, features: Tensor, coords: Tensor, shape: Sequence[int], batch_size: int
+    ) -> None:
+        grid = checked_grid(batch_size, shape)
+        check_matrix("coords", coords)
+        if coords.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"coords must be int32 or int64, got {coords.dtype}")
+        if coords.shape[1] != len(grid):
+            raise ValueError(
+                f"coords needs {len(grid)} columns, the batch index and one for each axis of "
+                f"shape {grid[1:]}, got {coords.shape[1]}"
+            )
+        if len(coords) > MAX_SITES:
+            raise ValueError(f"coords has {len(coords)} rows, and the limit is 2**29")
+        _check_features(features, coords)
+        self._features = features
+        self.domain = Domain.checked(coords, grid)
+
+    @staticmethod
+    def on(domain: Domain, features: Tensor) -> "SparseTensor":
+        """For operators, whose features are known to fit the sites."""
+        tensor = object.__new__(SparseTensor)
+        tensor._features, tensor.domain = features, domain
+        return tensor
+
+    @staticmethod
+    def from_dense(dense: Tensor) -> "SparseTensor":
+        """The sites of a [B, C, *shape] tensor at which any channel is not zero, sorted."""
+        if dense.dim() < 3:
+            raise ValueError(f"dense must be [B, C, *shape], got shape {tuple(dense.shape)}")
+        grid = checked_grid(dense.shape[0], dense.shape[2:])
+        coords = torch.nonzero((dense != 0).any(1))
+        features = dense.movedim(1, -1)[coords.unbind(1)]
+        return SparseTensor.on(Domain.trusted(coords.int(), grid), features)
+
+    @property
+    def features(self) -> Tensor:
+        return self._features
+
+    @property
+    def coords(self) -> Tensor:
+        """A copy of the coordinates. To move sites, make a new SparseTensor."""
+        return self.domain.sites.coords.to(self.domain.coords_dtype, copy=True)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.domain.sites.grid[1:]
+
+    @property
+    def batch_size(self) -> int:
+        return self.domain.sites.grid[0]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._features.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._features.device
+
+    def with_features(self, features: Tensor) -> "SparseTensor":
+        """Other features at the same sites. The two tensors share their rulebooks."""
+        _check_features(features, self.domain.sites.coords)
+        return SparseTensor.on(self.domain, features)
+
+    def to(self, *args: Any, **kwargs: Any) -> "SparseTensor":
+        """As `Tensor.to`. The coordinates follow the features' device."""
+        features = self._features.to(*args, **kwargs)
+        if features.device == self.device:
+            return SparseTensor.on(self.domain, features)
+        return SparseTensor(features, self.coords.to(features.device), self.shape, self.batch_size)
+
+    def dense(self) -> Tensor:
+        """A contiguous [B, C, *shape] tensor, zero away from the sites. Duplicates are summed."""
+        sites = self.domain.sites
+        channels, volume = self._features.shape[1], math.prod(self.shape)
+        dense = self._features.new_zeros(self.batch_size, channels, volume)
+        place = sites.coords[:, 0].long(), linear_keys(sites.coords[:, 1:], self.shape)
+        dense.transpose(1, 2).index_put_(place, sites.merge(self._features), sites.has_duplicates)
+        return dense.view(self.batch_size, channels, *self.shape)
+
+    def __repr__(self) -> str:
+        rows, channels = self._features.shape
+        return (
+            f"SparseTensor(sites={rows}, channels={channels}, shape={self.shape}, "
+            f"batch_size={self.batch_size}, dtype={self.dtype}, device={self.device})"
+        )

@@ -1,0 +1,72 @@
+"""Triton helpers that all kernel families share: edge masks, float32 products and the epilogue."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def within(index: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """Mask of the indices below SIZE. It folds away where tiles divide SIZE."""
+    if SIZE % TILE == 0:
+        mask = tl.full(index.shape, True, tl.int1)
+    else:
+        mask = index < SIZE
+    return mask
+
+
+@triton.jit
+def split_tf32(values: tl.tensor) -> tl.tensor:
+    """float32 values as the nearest TF32 number and the remainder."""
+    bits = (values.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
+    high = bits.to(tl.float32, bitcast=True)
+    # An infinity goes whole into the remainder, which meets only the other operand's high part.
+    high = tl.where(tl.abs(high) < float("inf"), high, 0.0)
+    return high, values - high
+
+
+@triton.jit
+def dot_split(a: tl.tensor, b_high: tl.tensor, b_low: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """total + a @ (b_high + b_low) at float32 accuracy, from three TF32 products."""
+    a_high, a_low = split_tf32(a)
+    product = tl.dot(a_low, b_high, input_precision="tf32")
+    product = tl.dot(a_high, b_low, product, input_precision="tf32")
+    product = tl.dot(a_high, b_high, product, input_precision="tf32")
+    # Tensor cores truncate as they add, so the long sum stays outside them.
+    return total + product
+
+
+@triton.jit
+def relu(values: tl.tensor) -> tl.tensor:
+    """max(values, 0) that keeps NaN."""
+    return tl.where(values < 0, 0, values)
+
+
+@triton.jit
+def store_with_epilogue(
+    out: tl.tensor,
+    values: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    bias: tl.tensor,
+    scale: tl.tensor,
+    shift: tl.tensor,
+    residual: tl.tensor,
+    RELU: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """Finish a float32 tile and store it in a matrix of WIDTH columns. Row -1 is not stored."""
+    real = within(columns, WIDTH, TILE)
+    offsets = rows.to(tl.int64)[:, None] * WIDTH + columns[None, :]
+    mask = (rows >= 0)[:, None] & real[None, :]
+    if bias is not None:
+        values += tl.load(bias + columns, real).to(tl.float32)[None, :]
+    if scale is not None:
+        values *= tl.load(scale + columns, real).to(tl.float32)[None, :]
+    if shift is not None:
+        values += tl.load(shift + columns, real).to(tl.float32)[None, :]
+    if residual is not None:
+        values += tl.load(residual + offsets, mask).to(tl.float32)
+    if RELU:
+        values = relu(values)
+    tl.store(out + offsets, values.to(out.dtype.element_ty), mask)

@@ -1,0 +1,103 @@
+"""One body of tests runs on every path: portable, kernels under the interpreter, and the GPU."""
+
+import os
+from collections import Counter
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+
+from voxtile.runtime import device as devices
+
+HAS_GPU = torch.cuda.is_available()
+HAS_TRITON = find_spec("triton") is not None
+# Triton reads this when it is imported, so a process either interprets or compiles.
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+KERNELS = ["gpu"] if HAS_GPU else ["interpreter"] * HAS_TRITON
+# The H100's tile choices, with few multiprocessors to keep the interpreter quick.
+INTERPRETED_CHIP = devices.Chip("sm_90", 232448, 4)
+
+
+@dataclass
+class Backend:
+    name: str
+    device: torch.device
+    launches: Counter = field(default_factory=Counter)
+
+    def assert_ran(self, *kernels):
+        """The named kernels ran, or on the portable path none did."""
+        if self.name == "portable":
+            assert not self.launches
+        else:
+            assert set(kernels) <= set(self.launches)
+
+    def require(self, dtype):
+        if self.name == "interpreter" and dtype == torch.bfloat16:
+            pytest.skip("the interpreter's bfloat16 arithmetic is not the GPU's")
+
+
+def _poison_new_buffers(monkeypatch):
+    """Fill `new_empty` buffers with bad values, which exposes what a kernel leaves unwritten."""
+    new_empty = torch.Tensor.new_empty
+
+    def poisoned(*args, **kwargs):
+        buffer = new_empty(*args, **kwargs)
+        return buffer.fill_(torch.nan if buffer.is_floating_point() else 2**30 - 7)
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+
+
+def _backend(name, monkeypatch):
+    backend = Backend(name, torch.device("cuda:0" if name == "gpu" else "cpu"))
+    if name == "interpreter":
+        monkeypatch.setattr(devices, "kernel_chip", lambda device: INTERPRETED_CHIP)
+    if HAS_TRITON:
+        from voxtile.runtime.launch import Kernel
+
+        launch = Kernel.__call__
+
+        def counted(kernel, *args, **constants):
+            backend.launches[kernel.name] += 1
+            launch(kernel, *args, **constants)
+
+        monkeypatch.setattr(Kernel, "__call__", counted)
+    _poison_new_buffers(monkeypatch)
+    torch.manual_seed(0)
+    return backend
+
+
+@pytest.fixture(params=["portable", *KERNELS])
+def backend(request, monkeypatch):
+    return _backend(request.param, monkeypatch)
+
+
+@pytest.fixture(params=KERNELS)
+def kernels(request, monkeypatch):
+    return _backend(request.param, monkeypatch)
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    if not HAS_GPU:
+        pytest.skip("needs a GPU")
+    return _backend("gpu", monkeypatch)
+
+
+@pytest.fixture(params=["cpu", *["cuda:0"] * HAS_GPU])
+def device(request):
+    """For code that is plain PyTorch, or too large for the interpreter."""
+    torch.manual_seed(0)
+    return torch.device(request.param)
+
+
+@pytest.fixture
+def scans():
+    if "VOXTILE_SCANS" not in os.environ:
+        pytest.skip("set VOXTILE_SCANS to the folder of real scans")
+    return Path(os.environ["VOXTILE_SCANS"])

@@ -1,0 +1,129 @@
+"""Values and gradients of every convolution against dense convolution in float64."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from oracle import KINDS, Layer, assert_near, at_sites, check_layer, exact, random_tensor
+
+import voxtile as vt
+
+HALVES = torch.float16, torch.bfloat16
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("kind", KINDS)
+def test_random_geometry(backend, kind, seed):
+    dtype = (torch.float32, torch.float16, torch.float32)[seed % 3]
+    layer = Layer.random(kind, seed)
+    check_layer(layer, backend, dtype, 6, 10, count=60, duplicates=9 * (seed >= 4))
+
+
+@pytest.mark.parametrize("dtype", [*HALVES, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("kind", KINDS)
+def test_dtypes(backend, kind, dtype):
+    check_layer(Layer.usual(kind), backend, dtype, 32, 16, count=150)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    ("inputs", "outputs"),
+    [(1, 1), (3, 16), (4, 32), (5, 7), (18, 18), (48, 20), (64, 64), (96, 96), (131, 259)],
+)
+def test_channel_counts(backend, inputs, outputs, dtype):
+    layer = Layer("submanifold", (9, 9), (3, 3), (1, 1), (1, 1), (1, 1))
+    check_layer(layer, backend, dtype, inputs, outputs, count=140)
+
+
+@pytest.mark.parametrize("dtype", [*HALVES, torch.float32], ids=str)
+@pytest.mark.parametrize(("inputs", "outputs"), [(128, 128), (192, 128), (384, 256), (1024, 1024)])
+def test_wide_layers(gpu, inputs, outputs, dtype):
+    check_layer(Layer.usual("submanifold", 6), gpu, dtype, inputs, outputs, count=300)
+
+
+@pytest.mark.parametrize("size", [1, 5])
+def test_pointwise_and_stem_kernels(backend, size):
+    layer = Layer("submanifold", (6,) * 3, (size,) * 3, (1,) * 3, (size // 2,) * 3, (1,) * 3)
+    check_layer(layer, backend, torch.float16, 4, 32, duplicates=5)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_gradcheck(device, kind):
+    layer = Layer.usual(kind, 3)
+    x, weight, bias, onto = layer.inputs(device, torch.float64, 2, 2, count=5, duplicates=2)
+
+    def run(features, weight, bias):
+        return layer.run(x.with_features(features), weight, bias, onto).features
+
+    assert torch.autograd.gradcheck(run, [t.requires_grad_() for t in (x.features, weight, bias)])
+
+
+def test_second_derivative_raises(backend):
+    x, weight, _, _ = Layer.usual("submanifold").inputs(backend.device, torch.float64, 2, 2, 5)
+    out = vt.submanifold_conv(x, weight.requires_grad_()).features
+    with pytest.raises(RuntimeError, match="second derivative"):
+        torch.autograd.grad(out.sum(), weight, create_graph=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("learn_scale", [False, True])
+def test_epilogue(backend, learn_scale, dtype):
+    layer = Layer.usual("submanifold")
+    x, weight, bias, _ = layer.inputs(backend.device, dtype, 16, 24)
+    scale, shift = torch.randn(2, 24, device=backend.device)
+    residual = torch.randn(90, 24).to(backend.device, dtype)
+    leaves = [x.features, weight, bias, shift, residual, scale][: 5 + learn_scale]
+    for leaf in leaves:
+        leaf.requires_grad_()
+    fused = {"scale": scale, "shift": shift, "residual": residual, "relu": True}
+    out = vt.submanifold_conv(x, weight, bias, **fused).features
+    grad = torch.randn_like(out)
+
+    twins = [exact(t) for t in (x.features, weight, bias, shift, residual, scale)]
+    product, _ = layer.expected(twins[0], x.coords.cpu(), 2, twins[1])
+    values = torch.relu((product + twins[2]) * twins[5] + twins[3] + twins[4])
+    expected = torch.autograd.grad(values, twins[: len(leaves)], grad.cpu().double())
+    assert_near(out, values.detach(), dtype)
+    for ours, theirs in zip(torch.autograd.grad(out, leaves, grad), expected, strict=True):
+        assert_near(ours, theirs, dtype)
+    backend.assert_ran("gather_tiles")
+
+
+@pytest.mark.parametrize("groups", [2, 8])
+def test_groups(backend, groups):
+    x = random_tensor(40, (5, 5), 8, backend.device, batch_size=2)
+    weight = torch.randn(8, 3, 3, 8 // groups, device=backend.device)
+    bias = torch.randn(8, device=backend.device)
+    out = vt.submanifold_conv(x, weight, bias, groups=groups)
+    operands = x.dense().double(), weight.movedim(-1, 1).double(), bias.double()
+    expected = at_sites(F.conv2d(*operands, padding=1, groups=groups), x.coords)
+    assert_near(out.features, expected, torch.float32)
+
+
+def test_transposed_matches_torch(backend):
+    x = random_tensor(20, (4, 3, 5), 4, backend.device)
+    weight = torch.randn(6, 3, 2, 3, 4, device=backend.device)
+    geometry = {"stride": (2, 2, 1), "padding": (1, 0, 1), "dilation": (1, 2, 2)}
+    out = vt.sparse_conv_transpose(x, weight, **geometry)
+    expected = F.conv_transpose3d(x.dense().double(), weight.movedim(-1, 0).double(), **geometry)
+    assert_near(out.dense(), expected, torch.float32)
+
+
+@pytest.mark.parametrize("half", HALVES, ids=str)
+@pytest.mark.parametrize("half_features", [False, True])
+def test_autocast(backend, half, half_features):
+    backend.require(half)
+    layer = Layer.usual("submanifold")
+    x, weight, bias, _ = layer.inputs(backend.device, torch.float32, 18, 18, count=100)
+    x = x.to(half) if half_features else x
+    with torch.autocast(backend.device.type, half):
+        trained = vt.submanifold_conv(x, weight.requires_grad_(), bias).features
+        for mode in torch.no_grad, torch.inference_mode:
+            with mode():
+                assert torch.equal(vt.submanifold_conv(x, weight, bias).features, trained)
+        trained.sum().backward()
+
+    twin = exact(weight.to(half))
+    values, _ = layer.expected(exact(x.features.to(half)), x.coords.cpu(), 2, twin)
+    assert (trained.dtype, weight.grad.dtype) == (half, torch.float32)
+    assert_near(trained, values.detach() + bias.cpu(), half)
+    assert_near(weight.grad, torch.autograd.grad(values.sum(), twin)[0], half)
