@@ -1,0 +1,140 @@
+"""Sparse convolutions as modules. Each holds its parameters and calls one function."""
+
+import math
+from collections.abc import Sequence
+from typing import TypedDict, Unpack
+
+import torch
+from torch import nn
+
+from voxtile.nn.containers import SparseModule
+from voxtile.sparse.conv import ops
+from voxtile.sparse.conv.ops import Fused
+from voxtile.sparse.geometry import MAX_AXES, Geometry, PerAxis, per_axis
+from voxtile.sparse.tensor import SparseTensor
+
+
+class Options(TypedDict, total=False):
+    groups: int
+    bias: bool
+    ndim: int | None  # by default the length of kernel_size, or 3 if that is one number
+    device: torch.device | str | None
+    dtype: torch.dtype | None
+
+
+class _Convolution(SparseModule):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        *,
+        groups: int = 1,
+        bias: bool = True,
+        ndim: int | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if ndim is None:
+            ndim = len(kernel_size) if isinstance(kernel_size, Sequence) else 3
+        if not 1 <= ndim <= MAX_AXES:
+            raise ValueError(f"ndim must lie in 1..{MAX_AXES}, got {ndim}")
+        if min(in_channels, out_channels, groups) < 1 or (
+            in_channels % groups or out_channels % groups
+        ):
+            raise ValueError(
+                f"in_channels and out_channels must be positive multiples of groups, "
+                f"got {in_channels}, {out_channels} and {groups}"
+            )
+        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
+        geometry = Geometry.of(ndim, kernel_size, stride, padding, dilation)
+        self.kernel_size, self.stride, self.padding, self.dilation = geometry
+        shape = out_channels, *self.kernel_size, in_channels // groups
+        self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+        self.bias = nn.Parameter(self.weight.new_empty(out_channels)) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """The same distribution as in `torch.nn.Conv3d`."""
+        bound = math.prod(self.weight.shape[1:]) ** -0.5
+        for parameter in self.parameters(recurse=False):
+            nn.init.uniform_(parameter, -bound, bound)
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, "
+            f"stride={self.stride}, padding={self.padding}, dilation={self.dilation}, "
+            f"groups={self.groups}, bias={self.bias is not None}"
+        )
+
+
+class SubmanifoldConv(_Convolution):
+    """`submanifold_conv`: the output has the input's sites."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis = 3,
+        *,
+        dilation: PerAxis = 1,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(in_channels, out_channels, kernel_size, dilation=dilation, **options)
+        self.padding = Geometry.centred(len(self.stride), kernel_size, dilation).padding
+
+    def forward(self, x: SparseTensor, **fused: Unpack[Fused]) -> SparseTensor:
+        return ops.submanifold_conv(x, self.weight, self.bias, self.dilation, self.groups, **fused)
+
+
+class SparseConv(_Convolution):
+    """`sparse_conv`: the output has every site that an input reaches."""
+
+    def forward(self, x: SparseTensor, **fused: Unpack[Fused]) -> SparseTensor:
+        geometry = self.stride, self.padding, self.dilation
+        return ops.sparse_conv(x, self.weight, self.bias, *geometry, self.groups, **fused)
+
+
+class SparseConvTranspose(_Convolution):
+    """`sparse_conv_transpose`: the output has every site that an input reaches."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        *,
+        output_padding: PerAxis = 0,
+        **options: Unpack[Options],
+    ) -> None:
+        geometry = kernel_size, stride, padding, dilation
+        super().__init__(in_channels, out_channels, *geometry, **options)
+        self.output_padding = per_axis("output_padding", output_padding, len(self.stride))
+
+    def forward(self, x: SparseTensor, **fused: Unpack[Fused]) -> SparseTensor:
+        return ops.sparse_conv_transpose(
+            *(x, self.weight, self.bias, self.stride, self.padding),
+            dilation=self.dilation,
+            output_padding=self.output_padding,
+            groups=self.groups,
+            **fused,
+        )
+
+
+class SparseInverseConv(_Convolution):
+    """Returns to the sites of `onto`, which a `SparseConv` of the same geometry started from."""
+
+    def forward(self, x: SparseTensor, onto: SparseTensor, **fused: Unpack[Fused]) -> SparseTensor:
+        return ops.sparse_conv_transpose(
+            *(x, self.weight, self.bias, self.stride, self.padding, onto),
+            dilation=self.dilation,
+            groups=self.groups,
+            **fused,
+        )
