@@ -35,9 +35,13 @@ def precision(chip: Chip, dtype: torch.dtype) -> str:
 
 
 def gather_config(chip, dtype, precision, inputs, outputs, taps):
-    depth = min(power_of_two(inputs), 32)
-    return GatherConfig(128, min(max(power_of_two(outputs), 16), 64), 0, depth, 32 // depth, 1, 4, 5)
+    depth = min(power_of_two(inputs), 128 // dtype.itemsize)
+    columns = min(max(power_of_two(outputs), 16), 128)
+    warps = 8 if columns == 128 and dtype.itemsize == 4 else 4
+    return GatherConfig(128, columns, 0, depth, max(16 // depth, 1), 1, warps, 5)
 
 
 def pair_config(chip, dtype, precision, inputs, outputs, taps):
-    return PairConfig(64, min(max(power_of_two(outputs), 16), 64), min(max(power_of_two(inputs), 16), 64), taps + 264, 4, 5)
+    most = 256 // dtype.itemsize
+    a, b = (min(max(power_of_two(c), 16), most) for c in (outputs, inputs))
+    return PairConfig(128 // dtype.itemsize, a, b, max(taps, 528 // (ceil_div(outputs, a) * ceil_div(inputs, b))), 4, 5)
