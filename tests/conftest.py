@@ -48,15 +48,25 @@ def _poison_new_buffers(monkeypatch):
 
     def poisoned(*args, **kwargs):
         buffer = new_empty(*args, **kwargs)
-        return buffer.fill_(torch.nan if buffer.is_floating_point() else 2**30 - 7)
+        bad = torch.nan if buffer.is_floating_point() else torch.iinfo(buffer.dtype).max // 2
+        return buffer.fill_(bad)
 
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+
+
+def _interpret(monkeypatch):
+    from triton.runtime.interpreter import InterpreterOptions, interpreter_builder
+
+    # The interpreter multiplies in float32 whatever the precision, but does not know this name.
+    options = InterpreterOptions(allowed_dot_input_precisions=("ieee", "tf32", "tf32x3", "bf16x6"))
+    monkeypatch.setattr(interpreter_builder, "options", options)
+    monkeypatch.setattr(devices, "kernel_chip", lambda device: INTERPRETED_CHIP)
 
 
 def _backend(name, monkeypatch):
     backend = Backend(name, torch.device("cuda:0" if name == "gpu" else "cpu"))
     if name == "interpreter":
-        monkeypatch.setattr(devices, "kernel_chip", lambda device: INTERPRETED_CHIP)
+        _interpret(monkeypatch)
     if HAS_TRITON:
         from voxtile.runtime.launch import Kernel
 

@@ -1,3 +1,8 @@
+"""Tile choices: pure functions of the chip, the dtype and the channels, never of the row count.
+
+They come from `benchmarks/tune.py` on an H100. Other chips get them cut to their shared memory.
+"""
+
 from functools import cache
 from typing import NamedTuple
 
@@ -5,15 +10,15 @@ import torch
 
 from voxtile.runtime.device import Chip, tf32_allowed
 from voxtile.runtime.launch import ceil_div, power_of_two
+from voxtile.sparse.rulebook.tiled import TILE_ROWS
+
+LEAST_SIDE = 16  # of a matrix instruction
+INDEX_MEMORY = 6144  # bytes of shared memory left for row indices and barriers
 
 
 class GatherConfig(NamedTuple):
-    rows: int
     columns: int
-    tail: int
-    depth: int
-    pack: int
-    unroll: int
+    depth: int  # input channels of one tap in a step
     warps: int
     stages: int
 
@@ -22,26 +27,73 @@ class PairConfig(NamedTuple):
     pairs: int
     outputs: int
     inputs: int
-    workers: int
+    workers: int  # as many as there are taps: each writes its tap's result, with no partial sums
     warps: int
     stages: int
-    precision: str = ""
+    precision: str
 
 
 def precision(chip: Chip, dtype: torch.dtype) -> str:
+    """How operands enter a product. "split" gives float32 accuracy from narrower parts."""
     if dtype != torch.float32 or chip.is_amd:
         return "ieee"
     return "tf32" if tf32_allowed() else "split"
 
 
-def gather_config(chip, dtype, precision, inputs, outputs, taps):
-    depth = min(power_of_two(inputs), 128 // dtype.itemsize)
-    columns = min(max(power_of_two(outputs), 16), 128)
-    warps = 8 if columns == 128 and dtype.itemsize == 4 else 4
-    return GatherConfig(128, columns, 0, depth, max(16 // depth, 1), 1, warps, 5)
+def _side(channels: int, most: int) -> int:
+    return min(max(power_of_two(channels), LEAST_SIDE), most)
 
 
-def pair_config(chip, dtype, precision, inputs, outputs, taps):
-    most = 256 // dtype.itemsize
-    a, b = (min(max(power_of_two(c), 16), most) for c in (outputs, inputs))
-    return PairConfig(128 // dtype.itemsize, a, b, max(taps, 528 // (ceil_div(outputs, a) * ceil_div(inputs, b))), 4, 5)
+def _fits(chip: Chip, step_bytes: int, stages: int) -> bool:
+    # A gather's indices take half of the stages, so there are only half as many buffers.
+    return step_bytes * (stages // 2 + 1) + INDEX_MEMORY <= chip.shared_memory
+
+
+@cache
+def gather_config(chip: Chip, size: int, precision: str, inputs: int, outputs: int) -> GatherConfig:
+    """For elements of `size` bytes."""
+    hopper = chip.architecture == "sm_90"
+    weight_parts = 2 if precision == "split" else 1
+    columns = _side(outputs, 128 // weight_parts)
+    if hopper and size == 2 and ceil_div(outputs, 128) % 2 == 0:
+        columns = 256
+    depth = min(power_of_two(inputs), 128 // size)
+    stages = 2 if chip.is_amd else 5
+    if depth == 64 and 0 < inputs % 64 <= 32:  # half steps waste less, but need a deeper pipeline
+        depth, stages = 32, 9 if hopper else stages
+    while depth > LEAST_SIDE and not _fits(
+        chip, depth * size * (TILE_ROWS + columns * weight_parts), stages
+    ):
+        depth //= 2
+    if size == 4 and not _fits(chip, TILE_ROWS * columns * size, 1):  # the finished tile
+        columns = 64
+    warps = 8 if columns >= (256 if hopper else 128) else 4
+    return GatherConfig(columns, depth, warps, stages)
+
+
+@cache
+def pair_config(
+    chip: Chip, size: int, precision: str, inputs: int, outputs: int, taps: int
+) -> PairConfig:
+    """For elements of `size` bytes."""
+    most = 128 if chip.shared_memory >= (96 if size == 2 else 200) * 1024 else 64
+    wide, deep = _side(outputs, most), _side(inputs, most)
+    blocks = ceil_div(outputs, wide) * ceil_div(inputs, deep)
+    # Pairs in a step, warps, stages, and programs for each multiprocessor.
+    if wide * deep <= 32 * 32:
+        pairs, warps, stages, waves = 128 // size, 1, 3, 8
+    elif wide * deep < 128 * 128:
+        pairs, warps, stages, waves = (64, 4, 5, 3) if size == 2 else (32, 4, 3, 4)
+    elif size == 2:
+        pairs, warps, stages, waves = 128, 4, 5, 1 if blocks == 1 else 3
+    else:
+        pairs, warps, stages, waves = 64, 8, 3, 3
+    stages = 2 if chip.is_amd else stages
+    while pairs > LEAST_SIDE and not _fits(chip, pairs * size * (wide + deep), stages + size - 2):
+        pairs //= 2
+    workers = max(chip.multiprocessors * waves // blocks, 2 * taps)
+    if taps * blocks >= 8 * chip.multiprocessors:  # enough programs to even out the taps' work
+        workers = taps
+    if precision == "split":  # Hopper reads bfloat16 transposed, but not TF32: 1.3x on large tiles
+        precision = "bf16x6" if wide >= 64 and warps >= 4 else "tf32x3"
+    return PairConfig(pairs, wide, deep, workers, warps, stages, precision)

@@ -1,6 +1,5 @@
 """The gather-multiply kernel: every convolution's forward pass and input gradient."""
 
-import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -9,7 +8,7 @@ from voxtile.epilogue import Epilogue
 from voxtile.runtime.launch import Kernel, ceil_div
 from voxtile.sparse.conv import configs
 from voxtile.sparse.conv.operands import VECTOR_BYTES, aligned
-from voxtile.sparse.rulebook.tiled import TiledTable
+from voxtile.sparse.rulebook.tiled import TILE_ROWS, TiledTable
 
 SPLIT_BLOCK = 32
 
@@ -40,29 +39,6 @@ def split_weight(
     tl.store(place + INPUTS, low, mask)
 
 
-@triton.jit
-def _multiply(
-    total: tl.tensor,
-    gathered: tl.tensor,
-    weight_rows: tl.tensor,
-    real_rows: tl.tensor,
-    columns: tl.tensor,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
-    OUTPUT_STRIDE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> tl.tensor:
-    pointers = weight_rows[:, None] + columns[None, :] * OUTPUT_STRIDE
-    mask = real_rows[:, None] & tiles.within(columns, OUTPUTS, WIDTH)[None, :]
-    matrix = tl.load(pointers, mask, other=0.0)
-    if PRECISION == "split":
-        total = tiles.dot_split(gathered, matrix, tl.load(pointers + INPUTS, mask, 0.0), total)
-    else:
-        total = tl.dot(gathered, matrix, total, input_precision=PRECISION)
-    return total
-
-
 @Kernel
 def gather_tiles(
     rows: tl.tensor,
@@ -87,86 +63,60 @@ def gather_tiles(
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    TAIL: tl.constexpr,
     DEPTH: tl.constexpr,
     PACK: tl.constexpr,
-    UNROLL: tl.constexpr,
 ) -> None:
-    """One tile of target rows by COLUMNS + TAIL output channels.
+    """One tile of target rows by COLUMNS output channels.
 
-    The reduction is one flat loop, which Triton pipelines, over pieces of DEPTH input channels of
-    a live tap. Each product takes PACK pieces, and each step UNROLL products.
+    The reduction is one flat loop, which Triton pipelines. A step takes DEPTH input channels of
+    one live tap or, where the input is too narrow for a product, all channels of PACK taps.
     """
-    WIDTH: tl.constexpr = COLUMNS + TAIL
-    COLUMN_BLOCKS: tl.constexpr = (OUTPUTS + WIDTH - 1) // WIDTH
+    COLUMN_BLOCKS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
     PIECES: tl.constexpr = (INPUTS + DEPTH - 1) // DEPTH
     place = tl.program_id(0) // COLUMN_BLOCKS
     tile = tl.load(schedule + 2 * place).to(tl.int64)
     length = tl.load(schedule + 2 * place + 1)
-    first_column = tl.program_id(0) % COLUMN_BLOCKS * WIDTH
+    columns = tl.program_id(0) % COLUMN_BLOCKS * COLUMNS + tl.arange(0, COLUMNS)
     lane = tl.arange(0, ROWS)
     tile_taps += tile * TAPS
     tile_sources += tile * TAPS * ROWS
     targets = tl.load(tile_targets + tile * ROWS + lane)
 
-    columns = first_column + tl.arange(0, COLUMNS)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    if TAIL:
-        tail_columns = first_column + COLUMNS + tl.arange(0, TAIL)
-        tail_total = tl.zeros((ROWS, TAIL), tl.float32)
-    for step in range(tl.cdiv(length * PIECES, PACK * UNROLL)):
-        for part in tl.static_range(UNROLL):
-            if PACK == 1:
-                if PIECES % UNROLL == 0:
-                    slot = step // (PIECES // UNROLL)
-                    channel = (step % (PIECES // UNROLL) * UNROLL + part) * DEPTH + tl.arange(0, DEPTH)
-                    live = True
-                else:
-                    piece = step * UNROLL + part
-                    slot = piece // PIECES
-                    channel = piece % PIECES * DEPTH + tl.arange(0, DEPTH)
-                    live = slot < length
-                real = tiles.within(channel, INPUTS, DEPTH)
-                tap = tl.load(tile_taps + slot, live, other=0)
-                source = tl.load(tile_sources + slot * ROWS + lane, live)[:, None]
-                real = real & live
-                offsets = source.to(tl.int64) * INPUTS + channel[None, :]
-                gathered = tl.load(rows + offsets, (source >= 0) & real[None, :], other=0.0)
-            else:
-                first = (step * UNROLL + part) * PACK
-                slots = first + tl.arange(0, PACK)
-                source = tl.load(tile_sources + slots[None, :] * ROWS + lane[:, None], (slots < length)[None, :])
-                source = tl.where((slots < length)[None, :], source, -1)
-                source = tl.reshape(tl.broadcast_to(source[:, :, None], (ROWS, PACK, DEPTH)), (ROWS, PACK * DEPTH))
-                source = tl.max_constancy(source, (1, DEPTH))
-                channel = tl.arange(0, PACK * DEPTH) % DEPTH
-                real = tiles.within(channel, INPUTS, DEPTH)
-                offsets = source.to(tl.int64) * INPUTS + channel[None, :]
-                gathered = tl.load(rows + offsets, (source >= 0) & real[None, :], other=0.0)
-                slot = first + tl.arange(0, PACK * DEPTH) // DEPTH
-                tap = tl.load(tile_taps + slot, slot < length, other=0)
-                real = real & (slot < length)
-            if MIRROR:
-                tap = TAPS - 1 - tap
-            weight_rows = weight + (tap * TAP_STRIDE + channel * INPUT_STRIDE)
-            total = _multiply(
-                total, gathered, weight_rows, real, columns,
-                OUTPUTS, INPUTS, OUTPUT_STRIDE, WIDTH, PRECISION,
-            )  # fmt: skip
-            if TAIL:
-                tail_total = _multiply(
-                    tail_total, gathered, weight_rows, real, tail_columns,
-                    OUTPUTS, INPUTS, OUTPUT_STRIDE, WIDTH, PRECISION,
-                )  # fmt: skip
+    for step in range(tl.cdiv(length * PIECES, PACK)):
+        if PACK == 1:
+            slot = step // PIECES
+            channel = step % PIECES * DEPTH + tl.arange(0, DEPTH)
+            real = tiles.within(channel, INPUTS, DEPTH)
+            tap = tl.load(tile_taps + slot)
+            source = tl.load(tile_sources + slot * ROWS + lane)[:, None]
+        else:
+            slot = step * PACK + tl.arange(0, PACK * DEPTH) // DEPTH
+            channel = tl.arange(0, PACK * DEPTH) % DEPTH
+            real = slot < length
+            tap = tl.load(tile_taps + slot, real, other=0)
+            slots = (step * PACK + tl.arange(0, PACK))[None, :]
+            source = tl.load(tile_sources + slots * ROWS + lane[:, None], slots < length)
+            source = tl.broadcast_to(source[:, :, None], (ROWS, PACK, DEPTH))
+            source = tl.max_constancy(tl.reshape(source, (ROWS, PACK * DEPTH)), (1, DEPTH))
+        offsets = source.to(tl.int64) * INPUTS + channel[None, :]
+        gathered = tl.load(rows + offsets, (source >= 0) & real[None, :], other=0.0)
+
+        if MIRROR:
+            tap = TAPS - 1 - tap
+        weight_rows = weight + (tap * TAP_STRIDE + channel * INPUT_STRIDE)
+        pointers = weight_rows[:, None] + columns[None, :] * OUTPUT_STRIDE
+        mask = real[:, None] & tiles.within(columns, OUTPUTS, COLUMNS)[None, :]
+        matrix = tl.load(pointers, mask, other=0.0)
+        if PRECISION == "split":
+            low = tl.load(pointers + INPUTS, mask, other=0.0)
+            total = tiles.dot_split(gathered, matrix, low, total)
+        else:
+            total = tl.dot(gathered, matrix, total, input_precision=PRECISION)
 
     tiles.store_with_epilogue(
-        out, total, targets, columns, bias, scale, shift, residual, RELU, OUTPUTS, WIDTH
+        out, total, targets, columns, bias, scale, shift, residual, RELU, OUTPUTS, COLUMNS
     )
-    if TAIL:
-        tiles.store_with_epilogue(
-            out, tail_total, targets, tail_columns, bias, scale, shift, residual,
-            RELU, OUTPUTS, WIDTH,
-        )  # fmt: skip
 
 
 def _layout(weight: Tensor) -> dict[str, int]:
@@ -188,7 +138,7 @@ def gather_multiply(
 ) -> Tensor:
     """As the portable `gather_multiply`. `weight` is contiguous, or a contiguous one transposed."""
     rows = aligned(rows)
-    outputs, taps, inputs = weight.shape
+    outputs, _, inputs = weight.shape
     precision = configs.precision(table.chip, rows.dtype)
     if inputs != rows.shape[1] or weight.stride(1) * weight.element_size() % VECTOR_BYTES:
         weight = aligned(weight)
@@ -196,23 +146,21 @@ def gather_multiply(
         weight = _split(weight)
     elif precision == "tf32":  # TF32 instructions cannot read a transposed operand
         weight = weight.contiguous()
-    config = configs.gather_config(table.chip, rows.dtype, precision, rows.shape[1], outputs, taps)
-    packed = table.tiles(config.rows)
+    config = configs.gather_config(table.chip, rows.itemsize, precision, rows.shape[1], outputs)
+    packed = table.tiles
     out = rows.new_empty(table.capacity, outputs)
     gather_tiles(
-        packed.schedule.shape[0] * ceil_div(outputs, config.columns + config.tail),
+        packed.schedule.shape[0] * ceil_div(outputs, config.columns),
         *(rows, weight, out, *packed),
         *(None if part is None else part.contiguous() for part in epilogue[:4]),
         RELU=epilogue.relu,
         MIRROR=mirror,
         **_layout(weight),
         PRECISION=precision,
-        ROWS=config.rows,
+        ROWS=TILE_ROWS,
         COLUMNS=config.columns,
-        TAIL=config.tail,
         DEPTH=config.depth,
-        PACK=config.pack,
-        UNROLL=config.unroll,
+        PACK=ceil_div(configs.LEAST_SIDE, config.depth),
         num_warps=config.warps,
         num_stages=config.stages,
     )

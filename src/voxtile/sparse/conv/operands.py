@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from voxtile.runtime.launch import ceil_div, power_of_two
+from voxtile.sparse.conv.configs import LEAST_SIDE
 
 VECTOR_BYTES = 16
 
@@ -11,7 +12,7 @@ VECTOR_BYTES = 16
 def aligned_channels(channels: int, item_size: int) -> int:
     """The least width from `channels` up at which each row starts on a whole load."""
     vector = VECTOR_BYTES // item_size
-    if channels < vector:
+    if channels < LEAST_SIDE:  # several taps then share one product
         return max(power_of_two(channels), 2)
     return ceil_div(channels, vector) * vector
 

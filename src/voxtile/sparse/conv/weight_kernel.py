@@ -88,11 +88,7 @@ def multiply_pairs(
             row = tl.load(row_lists + start + pair, live)
             left = _gather(grad, grad_row, live, outputs, GRAD_WIDTH, OUTPUT_TILE)
             right = _gather(rows, row, live, inputs, ROW_WIDTH, INPUT_TILE)
-            if PRECISION == "split":
-                high, low = tiles.split_tf32(right)
-                total = tiles.dot_split(tl.trans(left), high, low, total)
-            else:
-                total = tl.dot(tl.trans(left), right, total, input_precision=PRECISION)
+            total = tl.dot(tl.trans(left), right, total, input_precision=PRECISION)
         if PARTIAL:
             out_rows = worker * OUTPUTS + outputs
         else:
@@ -139,7 +135,7 @@ def weight_gradient(
     outputs, taps, inputs = grad.shape[1], table.taps, rows.shape[1]
     grad, rows = aligned(grad), aligned(rows)
     precision = configs.precision(table.chip, rows.dtype)
-    config = configs.pair_config(table.chip, rows.dtype, precision, inputs, outputs, taps)
+    config = configs.pair_config(table.chip, rows.itemsize, precision, inputs, outputs, taps)
     blocks = ceil_div(outputs, config.outputs) * ceil_div(inputs, config.inputs)
     partial = config.workers > taps
     # Few pairs do not repay the partial sums of many workers.
@@ -155,7 +151,7 @@ def weight_gradient(
         PARTIAL=partial,
         GRAD_WIDTH=grad.shape[1],
         ROW_WIDTH=rows.shape[1],
-        PRECISION=config.precision or precision,
+        PRECISION=config.precision,
         PAIRS=config.pairs,
         OUTPUT_TILE=config.outputs,
         INPUT_TILE=config.inputs,

@@ -16,14 +16,13 @@ from voxtile.runtime.device import Chip
 from voxtile.runtime.launch import Kernel, ceil_div, power_of_two
 from voxtile.sparse.geometry import Grid, TapRule
 from voxtile.sparse.rulebook import hashing
-from voxtile.sparse.rulebook.row_order import order_key, side_of_tap
 from voxtile.sparse.rulebook.sites import Sites
 from voxtile.sparse.rulebook.tiled import TiledTable
 
 # The int64 header: the row count, what inspection found, then the grid.
 COUNT, FIRST_OUTSIDE, DUPLICATES, GRID = map(tl.constexpr, range(4))
 # The fields of a rule on the device, which is int32 [axes, RULE_FIELDS, taps].
-DIVISOR, MULTIPLIER, PHASE, SHIFT, SIDE, RULE_FIELDS = map(tl.constexpr, range(6))
+DIVISOR, MULTIPLIER, PHASE, SHIFT, RULE_FIELDS = map(tl.constexpr, range(5))
 
 # A search loop lasts as long as its slowest lane, so programs are one warp with few lanes.
 LANES = 128
@@ -92,6 +91,14 @@ def enter_rows(
 
 
 @triton.jit
+def _rows_and_word(TAPS: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
+    """This program's rows, and which word of 32 taps it serves."""
+    WORDS: tl.constexpr = (TAPS + 31) // 32
+    program = tl.program_id(0)
+    return program // WORDS * ROWS + tl.arange(0, ROWS), program % WORDS
+
+
+@triton.jit
 def _follow(
     coords: tl.tensor,
     header: tl.tensor,
@@ -134,7 +141,7 @@ def find_neighbours(
     table: tl.tensor,
     slots: tl.int32,
     neighbours: tl.tensor,
-    order_keys: tl.tensor,
+    masks: tl.tensor,
     capacity: tl.int32,
     IDENTITY_TAP: tl.constexpr,
     AXES: tl.constexpr,
@@ -143,19 +150,18 @@ def find_neighbours(
     ROWS: tl.constexpr,
     TAP_LANES: tl.constexpr,
 ) -> None:
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    row = rows[:, None]
-    tap = tl.arange(0, TAP_LANES)[None, :]
+    rows, word = _rows_and_word(TAPS, ROWS)
+    row, bit = rows[:, None], tl.arange(0, TAP_LANES)[None, :]
+    tap = word * 32 + bit
     key, valid = _follow(coords, header, source_header, rule, row, tap, AXES, TAPS, DIVIDES)
-    slot = hashing.find(table, slots, key, valid & (tap != IDENTITY_TAP))
+    # Flat tensors keep one layout throughout the search, with adjacent taps in adjacent lanes.
+    slot = hashing.find(table, slots, tl.ravel(key), tl.ravel(valid & (tap != IDENTITY_TAP)))
     source = tl.load(_rows_of_slots(table, slots) + slot, slot >= 0).to(tl.int32)
-    source = tl.where(slot >= 0, source, tl.where(valid & (tap == IDENTITY_TAP), row, -1))
+    source = tl.reshape(tl.where(slot >= 0, source, -1), (ROWS, TAP_LANES))
+    source = tl.where(valid & (tap == IDENTITY_TAP), row, source)
     tl.store(neighbours + row.to(tl.int64) * TAPS + tap, source, (row < capacity) & (tap < TAPS))
-    sides = tl.zeros(tap.shape, tl.int32)
-    for axis in tl.static_range(AXES):
-        side = tl.load(rule + (axis * RULE_FIELDS + SIDE) * TAPS + tap, tap < TAPS, other=0)
-        sides = sides * 4 + side
-    tl.store(order_keys + rows, order_key(source >= 0, sides, AXES), rows < capacity)
+    mask = tl.sum((source >= 0).to(tl.int32) << bit, 1)
+    tl.store(masks + word.to(tl.int64) * capacity + rows, mask, rows < capacity)
 
 
 @Kernel
@@ -172,10 +178,10 @@ def enter_reached(
     ROWS: tl.constexpr,
     TAP_LANES: tl.constexpr,
 ) -> None:
-    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
-    tap = tl.arange(0, TAP_LANES)[None, :]
-    key, valid = _follow(coords, header, far_header, rule, row, tap, AXES, TAPS, DIVIDES)
-    hashing.insert(table, slots, key, valid)
+    rows, word = _rows_and_word(TAPS, ROWS)
+    tap = word * 32 + tl.arange(0, TAP_LANES)[None, :]
+    key, valid = _follow(coords, header, far_header, rule, rows[:, None], tap, AXES, TAPS, DIVIDES)
+    hashing.insert(table, slots, tl.ravel(key), tl.ravel(valid))
 
 
 @Kernel
@@ -209,17 +215,18 @@ def decode_keys(
 
 
 @cache
-def _device_rule(rule: TapRule, device: torch.device) -> tuple[Tensor, int, dict[str, int]]:
-    """The rule as a tensor, and the rows for each program and the constants that go with it."""
-    kernel, taps = rule.geometry.kernel, rule.geometry.taps
-    sides = [tuple(map(side_of_tap, tap, kernel)) for tap in rule.geometry.tap_indices()]
-    fields = [[rule.divisor] * taps, [rule.multiplier] * taps, rule.phases, rule.shifts, sides]
+def _device_rule(rule: TapRule, device: torch.device) -> tuple[Tensor, dict[str, int]]:
+    """The rule as a tensor, and the constants of the kernels that follow it."""
+    taps = rule.geometry.taps
+    fields = [[rule.divisor] * taps, [rule.multiplier] * taps, rule.phases, rule.shifts]
     tensor = torch.tensor(fields, dtype=torch.int32).permute(2, 0, 1).contiguous().to(device)
-    lanes = power_of_two(taps)
-    rows = max(LANES // lanes, 1)
-    constants = {"AXES": len(kernel), "TAPS": taps, "DIVIDES": max(rule.divisor) > 1}
-    constants |= {"ROWS": rows, "TAP_LANES": lanes, "num_warps": min(ceil_div(lanes, LANES), 8)}
-    return tensor, rows, constants
+    lanes = min(power_of_two(taps), 32)
+    constants = {"AXES": len(rule.divisor), "TAPS": taps, "DIVIDES": max(rule.divisor) > 1}
+    return tensor, constants | {"ROWS": LANES // lanes, "TAP_LANES": lanes, "num_warps": 1}
+
+
+def _programs(rows: int, constants: dict[str, int]) -> int:
+    return ceil_div(rows, constants["ROWS"]) * ceil_div(constants["TAPS"], 32)
 
 
 def _header(count: int, grid: Grid, device: torch.device) -> Tensor:
@@ -258,8 +265,8 @@ class HashedSites(Sites):
         header = _header(0, grid, device)
         slots = hashing.slot_count(most, 2)
         table = torch.full((slots,), -1, dtype=torch.int64, device=device)
-        fields, rows, constants = _device_rule(rule, device)
-        programs = ceil_div(len(self.coords), rows)
+        fields, constants = _device_rule(rule, device)
+        programs = _programs(len(self.coords), constants)
         enter_reached(programs, self.coords, self.header, header, fields, table, slots, **constants)
         keys = table.new_empty(most)
         collect_keys(ceil_div(slots, SWEEP), table, slots, header, keys, SLOTS=SWEEP)
@@ -276,13 +283,13 @@ class HashedSites(Sites):
     ) -> TiledTable:
         capacity = len(targets.coords)
         neighbours = self.coords.new_empty(capacity, len(rule.shifts))
-        order_keys = self.coords.new_empty(capacity)
-        fields, rows, constants = _device_rule(rule, neighbours.device)
+        masks = self.coords.new_empty(ceil_div(len(rule.shifts), 32), capacity)
+        fields, constants = _device_rule(rule, neighbours.device)
         find_neighbours(
-            ceil_div(capacity, rows),
+            _programs(capacity, constants),
             *(targets.coords, targets.header, self.header, fields, self._lookup, self._slots),
-            *(neighbours, order_keys, capacity),
+            *(neighbours, masks, capacity),
             IDENTITY_TAP=-1 if identity_tap is None else identity_tap,
             **constants,
         )
-        return TiledTable(neighbours, identity_tap, order_keys, targets.header, self.chip)
+        return TiledTable(neighbours, identity_tap, masks, rule.geometry, targets.header, self.chip)

@@ -26,7 +26,7 @@ class Table:
         self.identity_tap = identity_tap
 
     def with_neighbours(self, neighbours: Tensor) -> "Table":
-        """A table over the same target rows, with much the same taps occupied."""
+        """A table to gather by, over the same target rows, with much the same taps occupied."""
         return Table(neighbours, None)
 
     @cached_property

@@ -1,0 +1,83 @@
+"""A neighbour table as a list of (source, target) pairs for each tap, for the weight gradient."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from voxtile.runtime.launch import Kernel, ceil_div
+
+STEP_ROWS = 2048
+MOST_SPANS = 256  # every span sums the counts of all the spans before it
+
+
+class Pairs(NamedTuple):
+    sources: Tensor  # [taps, capacity], packed to the front
+    targets: Tensor  # [taps, capacity], ascending
+    counts: Tensor  # [taps]
+
+
+@triton.jit
+def _paired(masks: tl.tensor, capacity: tl.tensor, row: tl.tensor, tap: tl.tensor) -> tl.tensor:
+    """1 for the rows that have a source at this tap, else 0."""
+    word = tl.load(masks + (tap // 32).to(tl.int64) * capacity + row, row < capacity, other=0)
+    return word >> tap % 32 & 1
+
+
+@Kernel
+def count_pairs(
+    masks: tl.tensor,
+    capacity: tl.int32,
+    span_rows: tl.int32,
+    span_counts: tl.tensor,
+    TAPS: tl.constexpr,
+    ROWS: tl.constexpr,
+    SPANS: tl.constexpr,
+) -> None:
+    span, tap = tl.program_id(0) // TAPS, tl.program_id(0) % TAPS
+    count = tl.zeros((ROWS,), tl.int32)
+    for first in range(span * span_rows, (span + 1) * span_rows, ROWS):
+        count += _paired(masks, capacity, first + tl.arange(0, ROWS), tap)
+    tl.store(span_counts + tap * SPANS + span, tl.sum(count))
+
+
+@Kernel
+def list_pairs(
+    masks: tl.tensor,
+    capacity: tl.int32,
+    span_rows: tl.int32,
+    span_counts: tl.tensor,
+    neighbours: tl.tensor,
+    sources: tl.tensor,
+    targets: tl.tensor,
+    counts: tl.tensor,
+    TAPS: tl.constexpr,
+    ROWS: tl.constexpr,
+    SPANS: tl.constexpr,
+) -> None:
+    span, tap = tl.program_id(0) // TAPS, tl.program_id(0) % TAPS
+    earlier = tl.arange(0, SPANS)
+    count = tl.sum(tl.load(span_counts + tap * SPANS + earlier, earlier < span, other=0))
+    start = tap.to(tl.int64) * capacity
+    for first in range(span * span_rows, (span + 1) * span_rows, ROWS):
+        row = first + tl.arange(0, ROWS)
+        paired = _paired(masks, capacity, row, tap)
+        source = tl.load(neighbours + tap + row.to(tl.int64) * TAPS, paired != 0)
+        place = count + tl.cumsum(paired, 0) - 1
+        tl.store(sources + start + place, source, paired != 0)
+        tl.store(targets + start + place, row, paired != 0)
+        count += tl.sum(paired)
+    tl.store(counts + tap, count, (span + 1) * span_rows >= capacity)
+
+
+def pair_lists(neighbours: Tensor, masks: Tensor) -> Pairs:
+    (capacity, taps), new = neighbours.shape, neighbours.new_empty
+    span_rows = max(ceil_div(capacity, MOST_SPANS * STEP_ROWS), 1) * STEP_ROWS
+    programs = max(ceil_div(capacity, span_rows), 1) * taps
+    spanned = masks, capacity, span_rows, new(taps, MOST_SPANS)
+    constants = {"TAPS": taps, "ROWS": STEP_ROWS, "SPANS": MOST_SPANS}
+    pairs = Pairs(new(taps, capacity), new(taps, capacity), new(taps))
+    count_pairs(programs, *spanned, **constants)
+    list_pairs(programs, *spanned, neighbours, *pairs, **constants)
+    return pairs
