@@ -1,0 +1,3 @@
+from voxtile.cli.main import main
+
+raise SystemExit(main())

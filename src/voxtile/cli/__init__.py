@@ -1,0 +1,1 @@
+"""The `voxtile` command. It needs the `tools` extra."""

@@ -1,0 +1,121 @@
+"""`voxtile bench`: wall time of the reference networks, with every rulebook rebuilt in each step."""
+
+import statistics
+import time
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from voxtile.cli.street import scan_street
+from voxtile.io import read_points
+from voxtile.models import Encoder, UNet
+from voxtile.sparse.conv.ops import rulebook
+from voxtile.sparse.geometry import linear_keys
+from voxtile.sparse.tensor import SparseTensor
+from voxtile.sparse.voxelize import voxelize
+
+CHANNELS = 4
+MARGIN = 96  # cells beyond the last voxel, as Pointcept leaves, so that no level is empty
+
+
+class Mode(NamedTuple):
+    name: str
+    dtype: torch.dtype
+    training: bool = False
+
+
+MODES = {
+    "cpu": [Mode("fp32 inference", torch.float32)],
+    "cuda": [
+        Mode("fp16 inference", torch.float16),
+        Mode("fp32 inference", torch.float32),
+        Mode("autocast training", torch.float32, training=True),
+    ],
+}
+
+
+def scene(
+    scan: Path | None, columns: int | None, dtype: str | None, voxel_size: float | None
+) -> SparseTensor:
+    """The scan's voxels on axes (z, y, x), with random features."""
+    voxel_size = voxel_size or 0.05
+    if scan is None:
+        points, source = scan_street(0, beams=64, turns=2048).positions, "A simulated street"
+    else:
+        source = scan.name
+        if scan.suffix.lower() == ".bin":
+            columns, dtype = 4 if columns is None else columns, dtype or "float32"
+            source += f", read as {columns} {dtype} columns"
+        points = read_points(scan, fields=(), columns=columns, dtype=dtype)
+    voxels = voxelize(points.flip(1), voxel_size).tensor
+    count = len(voxels.features)
+    if count == 0:
+        raise ValueError(f"{scan} has no finite points")
+    taps = float((rulebook(voxels, 3, submanifold=True).input_rows >= 0).sum()) / count
+    print(f"{source}: {len(points):,} points, {count:,} voxels of {voxel_size:g}", end=", ")
+    print(f"{taps:.1f} of 27 taps occupied")
+    if taps < 1.5 or count < len(points) / 100:
+        print(f"That does not suit this scan: try a {'larger' if taps < 1.5 and count > 1 else 'smaller'} --voxel-size")
+    shape = [size - 1 + MARGIN for size in voxels.shape]
+    return SparseTensor(torch.randn(count, CHANNELS), voxels.coords, shape, 1)
+
+
+def _peer(device: torch.device) -> ModuleType | None:
+    if find_spec("spconv") is None:
+        print("spconv is not installed, so voxtile runs alone")
+        return None
+    from voxtile.cli import spconv_twin
+
+    if device.type != spconv_twin.DEVICE_TYPE:
+        print(f"This build of spconv is not for {device.type}, so voxtile runs alone")
+        return None
+    return spconv_twin
+
+
+def _measure(
+    model: nn.Module, tensor: Callable[..., Any], x: SparseTensor, mode: Mode, repeats: int
+) -> tuple[float, Tensor]:
+    """The median milliseconds of a step, and the output's rows in sorted order."""
+    model.train(mode.training)
+    inputs = x.features.to(mode.dtype), x.coords, x.shape, x.batch_size
+    seconds = []
+    for _ in range(repeats + 1 + (x.device.type == "cuda")):
+        model.zero_grad()
+        start = time.perf_counter()
+        with (
+            torch.set_grad_enabled(mode.training),
+            torch.autocast(x.device.type, enabled=mode.training),
+        ):
+            out = model(tensor(*inputs))
+        if mode.training:
+            F.mse_loss(out.features.float(), torch.ones_like(out.features).float()).backward()
+        if x.device.type == "cuda":
+            torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - start)
+    order = linear_keys(out.coords, (x.batch_size, *x.shape)).argsort()
+    return 1000 * statistics.median(seconds[-repeats:]), out.features.detach()[order].double()
+
+
+def bench(x: SparseTensor, repeats: int | None) -> None:
+    on_gpu = x.device.type == "cuda"
+    repeats = repeats or (20 if on_gpu else 3)
+    chip = torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads"
+    print(f"{chip}, PyTorch {torch.__version__}, median of {repeats} steps")
+    peer = _peer(x.device)
+    print(f"\n{'':<27}voxtile ms" + ("  spconv ms  speed-up  difference" if peer else ""))
+    for name, network in ("unet", UNet), ("encoder", Encoder):
+        for mode in MODES[x.device.type]:
+            model = network(CHANNELS).to(x.device, mode.dtype)
+            ours, result = _measure(model, SparseTensor, x, mode, repeats)
+            line = f"{name:<9}{mode.name:<18}{ours:10.1f}"
+            if peer:
+                theirs, rival = _measure(peer.twin(model), peer.TwinTensor.of, x, mode, repeats)
+                difference = (result - rival).norm() / rival.norm()
+                line += f"{theirs:11.1f}{theirs / ours:9.2f}x{difference:12.1e}"
+            print(line, flush=True)
