@@ -29,35 +29,59 @@ def gather_candidates(inputs, outputs, size):
     if outputs in (48, 96, 192):
         columns = {(width // 2, width // 4), (width, 0)}
     depth = power_of_two(inputs)
-    depths = {(min(depth, d // size), 1, 1) for d in (64, 128, 256) if min(depth, d // size) * size >= 32}
-    depths |= {(depth, d // size // depth, 1) for d in (32, 64, 128, 256) if d // size > depth and depth <= 32}
+    depths = {
+        (min(depth, d // size), 1, 1) for d in (64, 128, 256) if min(depth, d // size) * size >= 32
+    }
+    depths |= {
+        (depth, d // size // depth, 1)
+        for d in (32, 64, 128, 256)
+        if d // size > depth and depth <= 32
+    }
     if inputs == 96:
         depths = {(32, 1, 1), (32, 1, 3), (64, 1, 1), (128, 1, 1)}
     if inputs == 16:
         depths |= {(16, 1, 2)}
     shapes = [(64, 4), (128, 4), (128, 8), (256, 8)] + [(64, 2), (32, 1), (32, 2)] * (outputs <= 32)
-    for (rows, warps), column, depth, stages in itertools.product(shapes, columns, depths, (3, 5, 7, 9)):
+    for (rows, warps), column, depth, stages in itertools.product(
+        shapes, columns, depths, (3, 5, 7, 9)
+    ):
         held = rows * sum(column) * size // 2 // warps // 32
-        memory = (rows + sum(column) * size // 2) * depth[0] * depth[1] * depth[2] * size * (stages + 1) // 2
+        memory = (
+            (rows + sum(column) * size // 2)
+            * depth[0]
+            * depth[1]
+            * depth[2]
+            * size
+            * (stages + 1)
+            // 2
+        )
         if held <= 128 and memory < 225000 and (stages < 9 or memory < 100000 or outputs >= 256):
             yield GatherConfig(rows, *column, *depth, warps, stages)
 
 
 def pair_candidates(inputs, outputs, size):
     wide, deep = (max(power_of_two(channels), 16) for channels in (outputs, inputs))
-    limits = [(128, 128), (128, 256), (256, 128)] if size == 2 else [(64, 64), (128, 64), (128, 128)]
+    limits = (
+        [(128, 128), (128, 256), (256, 128)] if size == 2 else [(64, 64), (128, 64), (128, 128)]
+    )
     tiles = {(min(wide, a), min(deep, b)) for a, b in limits}
     if inputs == 96:
         tiles |= {(128, 32)}
     for (a, b), pairs, stages in itertools.product(tiles, (32, 64, 128, 256), (3, 5, 7)):
         blocks = -(-outputs // a) * -(-inputs // b)
-        if (a + b) * pairs * size * (stages + 1) // 2 > 220000 or (pairs == 256 and a > 32) or (size == 4 and (pairs > 64 or stages > 5)):
+        if (
+            (a + b) * pairs * size * (stages + 1) // 2 > 220000
+            or (pairs == 256 and a > 32)
+            or (size == 4 and (pairs > 64 or stages > 5))
+        ):
             continue
         for warps in (1, 2, 4) if a <= 32 else (4, 8) if a >= 128 else (4,):
             if a * b * size // 2 // warps // 32 > 128 or (a + b) * pairs * size // warps > 20000:
                 continue
             waves = (2, 4, 8, 16) if a <= 32 else (1, 2, 3, 4)
-            for workers in {max(132 * w // blocks, 27) for w in waves} | ({54, 81} if blocks > 4 else set()):
+            for workers in {max(132 * w // blocks, 27) for w in waves} | (
+                {54, 81} if blocks > 4 else set()
+            ):
                 for precision in ("", "bf16x6", "tf32x3") if size == 4 else ("",):
                     yield PairConfig(pairs, a, b, workers, warps, stages, precision)
 
@@ -68,7 +92,9 @@ def steps(path, case, small=False):
     inputs, outputs, dtype = int(inputs), int(outputs), getattr(torch, dtype)
     coords, *grid = scenes.load(path, scene, "cuda")
     coords = coords[:256] if small else coords
-    rows, grad = (torch.randn(len(coords), c, device="cuda", dtype=dtype) for c in (inputs, outputs))
+    rows, grad = (
+        torch.randn(len(coords), c, device="cuda", dtype=dtype) for c in (inputs, outputs)
+    )
     x = vt.SparseTensor(rows, coords, *grid)
     table = vt.rulebook(x, int(*kernel or [3]), submanifold=True).to_coarse
     weight = torch.randn(outputs, table.taps, inputs, device="cuda", dtype=dtype)

@@ -111,3 +111,18 @@ def scans():
     if "VOXTILE_SCANS" not in os.environ:
         pytest.skip("set VOXTILE_SCANS to the folder of real scans")
     return Path(os.environ["VOXTILE_SCANS"])
+
+
+@pytest.fixture
+def write_survey(tmp_path):
+    laspy = pytest.importorskip("laspy")
+
+    def write(name, positions, classes):
+        scan = laspy.create(point_format=3)
+        scan.header.offsets, scan.header.scales = positions.min(0).round(), [0.01] * 3
+        scan.x, scan.y, scan.z = positions.T
+        scan.classification = classes
+        scan.write(tmp_path / name)
+        return tmp_path / name
+
+    return write

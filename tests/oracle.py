@@ -144,9 +144,15 @@ class Layer:
         if self.kind == "strided":
             return vt.sparse_conv(x, weight, bias, self.stride, self.padding, **keywords)
         if self.kind == "transposed":
-            axes = zip(self.shape, self.kernel, self.stride, self.padding, self.dilation, strict=True)
-            keywords["output_padding"] = [(n + 2 * p - d * (k - 1) - 1) % s for n, k, s, p, d in axes]
-        return vt.sparse_conv_transpose(x, weight, bias, self.stride, self.padding, onto, **keywords)
+            axes = zip(
+                self.shape, self.kernel, self.stride, self.padding, self.dilation, strict=True
+            )
+            keywords["output_padding"] = [
+                (n + 2 * p - d * (k - 1) - 1) % s for n, k, s, p, d in axes
+            ]
+        return vt.sparse_conv_transpose(
+            x, weight, bias, self.stride, self.padding, onto, **keywords
+        )
 
     def inputs(self, device, dtype, inputs, outputs, count=90, duplicates=0):
         """A random input, weight and bias, and sites to land on for the inverse convolution."""
@@ -162,10 +168,9 @@ def exact(tensor):
     return tensor.detach().cpu().double().requires_grad_()
 
 
-def check_layer(layer, backend, dtype, inputs, outputs, count=90, duplicates=0):
+def check_layer(layer, device, dtype, inputs, outputs, count=90, duplicates=0):
     """Sites, values and all gradients of one layer against the oracle."""
-    backend.require(dtype)
-    x, weight, bias, onto = layer.inputs(backend.device, dtype, inputs, outputs, count, duplicates)
+    x, weight, bias, onto = layer.inputs(device, dtype, inputs, outputs, count, duplicates)
     leaves = [tensor.requires_grad_() for tensor in (x.features, weight, bias)]
     out = layer.run(x, weight, bias, onto)
     grad = torch.randn_like(out.features)
@@ -180,5 +185,11 @@ def check_layer(layer, backend, dtype, inputs, outputs, count=90, duplicates=0):
     for ours, theirs in zip((out.features, *grads), (values, *expected), strict=True):
         assert ours.dtype == dtype
         assert_near(ours, theirs.detach(), dtype)
+
+
+def check_backend(layer, backend, dtype, *sizes, **counts):
+    """`check_layer`, with proof of which path ran."""
+    backend.require(dtype)
+    check_layer(layer, backend.device, dtype, *sizes, **counts)
     products = () if dtype == torch.float64 else ("gather_tiles", "multiply_pairs")
     backend.assert_ran("find_neighbours", *products)

@@ -3,7 +3,16 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import KINDS, Layer, assert_near, at_sites, check_layer, exact, random_tensor
+from oracle import (
+    KINDS,
+    Layer,
+    assert_near,
+    at_sites,
+    check_backend,
+    check_layer,
+    exact,
+    random_tensor,
+)
 
 import voxtile as vt
 
@@ -15,13 +24,13 @@ HALVES = torch.float16, torch.bfloat16
 def test_random_geometry(backend, kind, seed):
     dtype = (torch.float32, torch.float16, torch.float32)[seed % 3]
     layer = Layer.random(kind, seed)
-    check_layer(layer, backend, dtype, 6, 10, count=60, duplicates=9 * (seed >= 4))
+    check_backend(layer, backend, dtype, 6, 10, count=60, duplicates=9 * (seed >= 4))
 
 
 @pytest.mark.parametrize("dtype", [*HALVES, torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("kind", KINDS)
 def test_dtypes(backend, kind, dtype):
-    check_layer(Layer.usual(kind), backend, dtype, 32, 16, count=150)
+    check_backend(Layer.usual(kind), backend, dtype, 32, 16, count=150)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
@@ -31,19 +40,35 @@ def test_dtypes(backend, kind, dtype):
 )
 def test_channel_counts(backend, inputs, outputs, dtype):
     layer = Layer("submanifold", (9, 9), (3, 3), (1, 1), (1, 1), (1, 1))
-    check_layer(layer, backend, dtype, inputs, outputs, count=140)
+    check_backend(layer, backend, dtype, inputs, outputs, count=140)
 
 
 @pytest.mark.parametrize("dtype", [*HALVES, torch.float32], ids=str)
 @pytest.mark.parametrize(("inputs", "outputs"), [(128, 128), (192, 128), (384, 256), (1024, 1024)])
 def test_wide_layers(gpu, inputs, outputs, dtype):
-    check_layer(Layer.usual("submanifold", 6), gpu, dtype, inputs, outputs, count=300)
+    check_backend(Layer.usual("submanifold", 6), gpu, dtype, inputs, outputs, count=300)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_many_rows(device, kind):
+    """Enough for several chunks on the CPU, and for several spans and teams on a GPU."""
+    layer = Layer(kind, (200, 160), (3, 3), (1, 1), (1, 1), (1, 1))
+    check_layer(layer, device, torch.float32, 64, 72, count=40_000, duplicates=500)
+
+
+def test_pairs_of_several_spans(kernels, monkeypatch):
+    from voxtile.sparse.rulebook import pairs
+
+    monkeypatch.setattr(pairs, "STEP_ROWS", 32)
+    monkeypatch.setattr(pairs, "MOST_SPANS", 4)
+    layer = Layer("submanifold", (400,), (3,), (1,), (1,), (1,))
+    check_backend(layer, kernels, torch.float16, 16, 16, count=700)
 
 
 @pytest.mark.parametrize("size", [1, 5])
 def test_pointwise_and_stem_kernels(backend, size):
     layer = Layer("submanifold", (6,) * 3, (size,) * 3, (1,) * 3, (size // 2,) * 3, (1,) * 3)
-    check_layer(layer, backend, torch.float16, 4, 32, duplicates=5)
+    check_backend(layer, backend, torch.float16, 4, 32, duplicates=5)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -1,4 +1,4 @@
-"""`voxtile bench`: wall time of the reference networks, with every rulebook rebuilt in each step."""
+"""`voxtile bench`: wall time of the reference networks, with rulebooks rebuilt in each step."""
 
 import statistics
 import time
@@ -60,8 +60,10 @@ def scene(
     taps = float((rulebook(voxels, 3, submanifold=True).input_rows >= 0).sum()) / count
     print(f"{source}: {len(points):,} points, {count:,} voxels of {voxel_size:g}", end=", ")
     print(f"{taps:.1f} of 27 taps occupied")
-    if taps < 1.5 or count < len(points) / 100:
-        print(f"That does not suit this scan: try a {'larger' if taps < 1.5 and count > 1 else 'smaller'} --voxel-size")
+    if count < len(points) / 100:
+        print("These voxels hold very many points each: try a smaller --voxel-size")
+    elif taps < 1.5:
+        print("Few of these voxels touch another: try a larger --voxel-size")
     shape = [size - 1 + MARGIN for size in voxels.shape]
     return SparseTensor(torch.randn(count, CHANNELS), voxels.coords, shape, 1)
 
@@ -75,6 +77,8 @@ def _peer(device: torch.device) -> ModuleType | None:
     if device.type != spconv_twin.DEVICE_TYPE:
         print(f"This build of spconv is not for {device.type}, so voxtile runs alone")
         return None
+    if device.type == "cpu" and torch.get_num_threads() > 1:
+        print("On more than one thread, spconv gets some rows wrong, so the outputs will differ")
     return spconv_twin
 
 

@@ -1,14 +1,45 @@
 """The two products of sparse convolution in PyTorch, one tap at a time."""
 
+from collections.abc import Iterable
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from voxtile.epilogue import Epilogue
 from voxtile.sparse.rulebook.sites import Table
 
+CPU_CHUNK = 2**19  # elements of a chunk of rows, which then stays in cache between its three passes
+DEVICE_CHUNK = 2**26
+ONEDNN_LEAST_WEIGHT = 64 * 64
+
 
 def _widened(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32)).contiguous()
+
+
+def _chunk_rows(rows: Tensor, outputs: int) -> int:
+    elements = CPU_CHUNK if rows.is_cpu else DEVICE_CHUNK
+    return max(elements >> (max(rows.shape[1], outputs) - 1).bit_length(), 1024)
+
+
+def _chunks(pairs: tuple[Tensor, Tensor], size: int) -> Iterable[tuple[Tensor, Tensor]]:
+    sources, targets = pairs
+    if len(sources) <= size:
+        return [pairs]
+    return zip(sources.split(size), targets.split(size), strict=True)
+
+
+def _linear(rows: Tensor, matrix: Tensor) -> Tensor:
+    """rows @ matrix.T. On AMD's processors, oneDNN does this twice as fast as PyTorch's BLAS."""
+    suits = rows.is_cpu and rows.dtype == torch.float32 and matrix.numel() >= ONEDNN_LEAST_WEIGHT
+    if not (suits and len(rows) >= 32 and torch.backends.mkldnn.is_available()):
+        return F.linear(rows, matrix)
+    # oneDNN compiles code for each row count, so it gets only four counts in each doubling.
+    missing = -len(rows) % (1 << len(rows).bit_length() - 3)
+    padded = F.pad(rows, (0, 0, 0, missing)) if missing else rows
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(padded, matrix, None, "none", [], "")
+    return product[: len(rows)]
 
 
 def gather_multiply(
@@ -16,18 +47,22 @@ def gather_multiply(
 ) -> Tensor:
     """Row r of the result sums weight[:, t] @ rows[table[r, t]] over taps t, then the epilogue."""
     dtype, rows = rows.dtype, _widened(rows)
-    matrices = _widened(weight).permute(1, 2, 0).unbind()
-    if mirror:
-        matrices = matrices[::-1]
+    matrices = weight.unbind(1)[:: -1 if mirror else 1]
+    size = _chunk_rows(rows, len(weight))
     with torch.autocast(rows.device.type, enabled=False):
         if table.identity_tap is None:
             out = rows.new_zeros(len(table.neighbours), len(weight))
         else:
-            out = rows @ matrices[table.identity_tap]
-        for tap, (sources, targets) in enumerate(table.pairs_by_tap):
+            out = rows.new_empty(len(rows), len(weight))
+            matrix = _widened(matrices[table.identity_tap])
+            for chunk, place in zip(rows.split(size), out.split(size), strict=True):
+                place.copy_(_linear(chunk, matrix))
+        for tap, pairs in enumerate(table.pairs_by_tap):
             if tap != table.identity_tap:
-                # No target repeats within a tap, so the order of the sum is fixed on any device.
-                out.index_add_(0, targets, rows.index_select(0, sources) @ matrices[tap])
+                matrix = _widened(matrices[tap])
+                for sources, targets in _chunks(pairs, size):
+                    # No target repeats within a tap, so the sum's order is fixed on any device.
+                    out.index_add_(0, targets, _linear(rows.index_select(0, sources), matrix))
     return epilogue.apply(out).to(dtype)
 
 
@@ -36,12 +71,12 @@ def weight_gradient(
 ) -> Tensor:
     """For each tap, the sum over its pairs of outer(grad, rows): [outputs, taps, inputs]."""
     grad, rows = _widened(grad), _widened(rows)
-    products = []
-    with torch.autocast(rows.device.type, enabled=False):
-        for tap, pair in enumerate(table.pairs_by_tap):
-            if tap == table.identity_tap:
-                products.append(grad.T @ rows)
-            else:
-                of_rows, of_grad = pair if rows_are_sources else pair[::-1]
-                products.append(grad.index_select(0, of_grad).T @ rows.index_select(0, of_rows))
-    return torch.stack(products, dim=1).to(dtype)
+    size = _chunk_rows(rows, grad.shape[1])
+    sums = rows.new_zeros(len(table.pairs_by_tap), grad.shape[1], rows.shape[1])
+    for tap, (total, pairs) in enumerate(zip(sums, table.pairs_by_tap, strict=True)):
+        if tap == table.identity_tap:
+            total.addmm_(grad.T, rows)
+        else:
+            for of_rows, of_grad in _chunks(pairs if rows_are_sources else pairs[::-1], size):
+                total.addmm_(grad.index_select(0, of_grad).T, rows.index_select(0, of_rows))
+    return sums.transpose(0, 1).to(dtype).contiguous()

@@ -1,0 +1,31 @@
+"""Every kernel compiles for chips that are not here, and fits them."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import voxtile
+
+pytest.importorskip("triton")
+SOURCE = "".join(path.read_text() for path in Path(voxtile.__file__).parent.rglob("*.py"))
+
+
+@pytest.mark.parametrize("chip", ["sm_80", "sm_90", "sm_120", "gfx942", "small"])
+def test_kernels_compile_and_fit(chip):
+    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), chip]
+    environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    report = json.loads(result.stdout.splitlines()[-1])
+
+    compiled = {variant.split()[0] for variant in report["spare_memory"]}
+    unused = {"split_weight"} if chip.startswith("gfx") else set()  # AMD multiplies float32 whole
+    assert compiled == set(re.findall(r"@Kernel\ndef (\w+)", SOURCE)) - unused
+    assert not {variant: spare for variant, spare in report["spare_memory"].items() if spare < 0}
+    assert not [variant for variant, used in report["matrix_units"].items() if not used]
+    assert not report["recompiled"], "only the number of sites changed"
