@@ -1,11 +1,11 @@
-"""Time other tiles around the choices in voxtile/sparse/conv/configs.py, to inform that file.
+"""Time the tiles around the choices in voxtile/sparse/conv/configs.py, to inform that file.
 
-python benchmarks/tune.py scenes.npz "kitti,64,64,float16,forward" "office,96,96,float16,weight"
+python benchmarks/tune.py scenes.npz kitti,64,64,float16,forward office,96,96,float16,weight
 """
 
 import argparse
+import contextlib
 import itertools
-import json
 import multiprocessing
 import os
 from functools import partial
@@ -18,137 +18,84 @@ from triton.runtime.errors import OutOfResources
 
 import voxtile as vt
 from voxtile.epilogue import Epilogue
-from voxtile.runtime.launch import power_of_two
 from voxtile.sparse.conv import configs, gather_kernel, weight_kernel
-from voxtile.sparse.conv.configs import GatherConfig, PairConfig
 
 
-def gather_candidates(inputs, outputs, size):
-    width = max(power_of_two(outputs), 16)
-    columns = {(min(width, most), 0) for most in ((128, 256) if size == 2 else (64, 128))}
-    if outputs in (48, 96, 192):
-        columns = {(width // 2, width // 4), (width, 0)}
-    depth = power_of_two(inputs)
-    depths = {
-        (min(depth, d // size), 1, 1) for d in (64, 128, 256) if min(depth, d // size) * size >= 32
-    }
-    depths |= {
-        (depth, d // size // depth, 1)
-        for d in (32, 64, 128, 256)
-        if d // size > depth and depth <= 32
-    }
-    if inputs == 96:
-        depths = {(32, 1, 1), (32, 1, 3), (64, 1, 1), (128, 1, 1)}
-    if inputs == 16:
-        depths |= {(16, 1, 2)}
-    shapes = [(64, 4), (128, 4), (128, 8), (256, 8)] + [(64, 2), (32, 1), (32, 2)] * (outputs <= 32)
-    for (rows, warps), column, depth, stages in itertools.product(
-        shapes, columns, depths, (3, 5, 7, 9)
-    ):
-        held = rows * sum(column) * size // 2 // warps // 32
-        memory = (
-            (rows + sum(column) * size // 2)
-            * depth[0]
-            * depth[1]
-            * depth[2]
-            * size
-            * (stages + 1)
-            // 2
-        )
-        if held <= 128 and memory < 225000 and (stages < 9 or memory < 100000 or outputs >= 256):
-            yield GatherConfig(rows, *column, *depth, warps, stages)
+def around(config, taps):
+    """The config, and all that differ from it by one step in up to three fields."""
+
+    def others(field, value):
+        if field == "stages":
+            return {max(value - 2, 3), value + 2}
+        if field == "workers":
+            return {max(value * sixths // 6, taps) for sixths in (3, 4, 9, 12)}
+        if field == "precision":
+            return {"tf32x3", "bf16x6"} if "x" in value else set()
+        least, most = (1, 8) if field == "warps" else (16, 256)
+        return {size for size in (value // 2, value * 2) if least <= size <= most}
+
+    choices = [{value, *others(field, value)} for field, value in config._asdict().items()]
+    return [
+        type(config)(*values)
+        for values in itertools.product(*map(sorted, choices))
+        if sum(a != b for a, b in zip(values, config, strict=True)) <= 3
+    ]
 
 
-def pair_candidates(inputs, outputs, size):
-    wide, deep = (max(power_of_two(channels), 16) for channels in (outputs, inputs))
-    limits = (
-        [(128, 128), (128, 256), (256, 128)] if size == 2 else [(64, 64), (128, 64), (128, 128)]
-    )
-    tiles = {(min(wide, a), min(deep, b)) for a, b in limits}
-    if inputs == 96:
-        tiles |= {(128, 32)}
-    for (a, b), pairs, stages in itertools.product(tiles, (32, 64, 128, 256), (3, 5, 7)):
-        blocks = -(-outputs // a) * -(-inputs // b)
-        if (
-            (a + b) * pairs * size * (stages + 1) // 2 > 220000
-            or (pairs == 256 and a > 32)
-            or (size == 4 and (pairs > 64 or stages > 5))
-        ):
-            continue
-        for warps in (1, 2, 4) if a <= 32 else (4, 8) if a >= 128 else (4,):
-            if a * b * size // 2 // warps // 32 > 128 or (a + b) * pairs * size // warps > 20000:
-                continue
-            waves = (2, 4, 8, 16) if a <= 32 else (1, 2, 3, 4)
-            for workers in {max(132 * w // blocks, 27) for w in waves} | (
-                {54, 81} if blocks > 4 else set()
-            ):
-                for precision in ("", "bf16x6", "tf32x3") if size == 4 else ("",):
-                    yield PairConfig(pairs, a, b, workers, warps, stages, precision)
-
-
-def steps(path, case, small=False):
-    """Each candidate for a case, and a function that runs it."""
-    scene, inputs, outputs, dtype, product, *kernel = case.split(",")
-    inputs, outputs, dtype = int(inputs), int(outputs), getattr(torch, dtype)
+def steps(path, case, most_rows=None):
+    """The present choice for a case, and for each candidate a function that runs it."""
+    scene, *channels, dtype, product = case.split(",")
+    inputs, outputs = map(int, channels)
     coords, *grid = scenes.load(path, scene, "cuda")
-    coords = coords[:256] if small else coords
-    rows, grad = (
-        torch.randn(len(coords), c, device="cuda", dtype=dtype) for c in (inputs, outputs)
-    )
-    x = vt.SparseTensor(rows, coords, *grid)
-    table = vt.rulebook(x, int(*kernel or [3]), submanifold=True).to_coarse
-    weight = torch.randn(outputs, table.taps, inputs, device="cuda", dtype=dtype)
+    coords = coords[:most_rows]
+    random = partial(torch.randn, device="cuda", dtype=getattr(torch, dtype))
+    rows = random(len(coords), inputs)
+    table = vt.rulebook(vt.SparseTensor(rows, coords, *grid), 3, submanifold=True).to_coarse
+    shape = table.chip, rows.itemsize, configs.precision(table.chip, rows.dtype), inputs, outputs
     if product == "weight":
-        choice, candidates = "pair_config", pair_candidates
-        run = partial(weight_kernel.weight_gradient, grad, rows, table, True, dtype)
+        chooser, chosen = "pair_config", configs.pair_config(*shape, table.taps)
+        operands = random(len(rows), outputs), rows, table, True, rows.dtype
+        run = partial(weight_kernel.weight_gradient, *operands)
     else:
-        choice, candidates = "gather_config", gather_candidates
-        back = product == "input"
-        weight = weight.permute(2, 1, 0).contiguous().permute(2, 1, 0) if back else weight
-        run = partial(gather_kernel.gather_multiply, rows, table, back, weight, Epilogue())
+        chooser, chosen = "gather_config", configs.gather_config(*shape)
+        weight = random(outputs, table.taps, inputs)
+        run = partial(gather_kernel.gather_multiply, rows, table, False, weight, Epilogue())
 
     def step(config):
-        with mock.patch.object(configs, choice, lambda *_: config):
-            return run()
+        with mock.patch.object(configs, chooser, lambda *_: config):
+            run()
 
-    return {c: partial(step, c) for c in sorted(set(candidates(inputs, outputs, dtype.itemsize)))}
+    return chosen, {config: partial(step, config) for config in around(chosen, table.taps)}
 
 
-def runnable(path, cases, shares, share):
+def compile_share(path, cases, shares, share):
     """Compile one share of the candidates, and return those that fit the chip."""
     fitting = set()
     for case in cases:
-        for config, step in steps(path, case, small=True).items():
-            code = config._replace(workers=0) if isinstance(config, PairConfig) else config
-            if hash(tuple(v for v in code if isinstance(v, int))) % shares == share:
-                try:
-                    step()
-                    fitting.add((case, config))
-                except OutOfResources:
-                    pass
-                except Exception as error:
-                    print(case, config, repr(error)[:100])
+        for config, step in list(steps(path, case, 256)[1].items())[share::shares]:
+            with contextlib.suppress(OutOfResources):
+                step()
+                fitting.add((case, config))
     return fitting
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scenes", help="the file that scenes.py wrote")
-    parser.add_argument("cases", nargs="+", help="scene,inputs,outputs,dtype,product[,kernel]")
-    parser.add_argument("--log", default=os.devnull, help="where to write every timing")
+    parser.add_argument("cases", nargs="+", help="scene,inputs,outputs,dtype,forward or weight")
     arguments = parser.parse_args()
     shares = len(os.sched_getaffinity(0))
     with multiprocessing.get_context("spawn").Pool(shares) as pool:
-        compile_share = partial(runnable, arguments.scenes, arguments.cases, shares)
-        fitting = set().union(*pool.map(compile_share, range(shares), 1))
-    print(len(fitting), "candidates", flush=True)
-    with open(arguments.log, "w") as log:
-        for case in arguments.cases:
-            tried = {c: s for c, s in steps(arguments.scenes, case).items() if (case, c) in fitting}
-            times = map(total, kernel_times(list(tried.values()), repeats=3))
-            ranked = sorted(zip(times, tried, strict=True))
-            print(case, *(f"{time:.1f} {tuple(config)}" for time, config in ranked[:2]), flush=True)
-            print(json.dumps([case, ranked]), file=log, flush=True)
+        work = partial(compile_share, arguments.scenes, arguments.cases, shares)
+        fitting = set().union(*pool.map(work, range(shares), 1))
+    for case in arguments.cases:
+        chosen, candidates = steps(arguments.scenes, case)
+        tried = [config for config in candidates if (case, config) in fitting]
+        traces = kernel_times([candidates[config] for config in tried], repeats=3)
+        times = dict(zip(tried, map(total, traces), strict=True))
+        print(f"{case}: now {times[chosen]:.1f} us with {chosen}")
+        for config in sorted(times, key=times.get)[:3]:
+            print(f"  {times[config]:.1f} {tuple(config)}")
 
 
 if __name__ == "__main__":

@@ -36,6 +36,7 @@ FILES = {
     "big.ply": ply("binary_big_endian"),
     "ascii.pcd": pcd("ascii"),
     "windows.PCD": pcd("ascii").replace(b"\n", b"\r\n"),
+    "spaced.pcd": pcd("ascii").replace(b"\n", b" \n").replace(b"5 ", b"5\t"),
     "binary.pcd": pcd("binary"),
 }
 

@@ -86,3 +86,12 @@ def test_reference_network_on_a_real_scan(gpu, scans, network):
     found = model.to(gpu.device)(x.to(gpu.device))
     assert torch.equal(found.coords.cpu(), expected.coords)
     assert_near(found.features, expected.features.double(), torch.float32, roundings=100)
+
+
+def test_under_torch_compile(device):
+    layers = vt.nn.SubmanifoldConv(4, 16), torch.nn.ReLU(), vt.nn.SparseConv(16, 16, 2, 2)
+    model = vt.nn.Sequential(*layers).to(device)
+    compiled = torch.compile(model, backend="aot_eager")
+    for count in 100, 137:
+        x = random_tensor(count, (8, 8, 8), 4, device)
+        assert torch.equal(compiled(x).features, model(x).features)

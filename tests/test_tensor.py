@@ -26,6 +26,8 @@ def test_dense_round_trip(backend, shape, index):
 
 def test_dense_sums_duplicates_and_has_gradients(backend):
     x = sparse([(0, 1), (0, 2), (0, 1)], [1, 10, 100], (3,), backend.device)
+    with torch.inference_mode():
+        x.dense()  # what this caches must serve training too
     x.features.requires_grad_()
     assert x.dense().tolist() == [[[0, 101, 10]]]
     x.dense().backward(torch.tensor([[[1.0, 2, 3]]], device=backend.device))

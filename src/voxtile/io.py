@@ -85,7 +85,7 @@ def _check_count(found: int, declared: int) -> None:
 
 def _flattened(arrays: Columns) -> Columns:
     """The numeric fields, with a column for each element of those that have several."""
-    table = {}
+    table: Columns = {}
     for name, values in arrays.items():
         if values.dtype.kind in "biuf":
             parts = values.T if values.ndim == 2 else [values]
@@ -165,10 +165,13 @@ def _read_obj(path: Path) -> Columns:
 def _read_pcd(path: Path) -> Columns:
     from pypcd4 import PointCloud
 
-    cloud = PointCloud.from_path(path)
+    content = path.read_bytes()
+    if b"DATA ascii" in content[:4096]:  # pypcd4 takes exactly one space between values
+        content = b"\n".join(b" ".join(line.split()) for line in content.splitlines())
+    cloud = PointCloud.from_fileobj(io.BytesIO(content))
     records = np.atleast_1d(cloud.pc_data)
     _check_count(len(records), cloud.metadata.points)
-    table = {}
+    table: Columns = {}
     for name, values in _fields(records).items():
         if name in ("rgb", "rgba") and values.itemsize == 4:  # bytes packed in a float or integer
             shifts = {"red": 16, "green": 8, "blue": 0} | ({"alpha": 24} if name == "rgba" else {})

@@ -33,7 +33,7 @@ class Segmenter(nn.Module):
         # Room around the points keeps halving from cutting any off, or leaving a single voxel.
         margin = self.voxel_size * 2 ** len(DOWN)
         bounds = cloud.positions.amin(0) - margin, cloud.positions.amax(0) + margin
-        device = self.head[0].weight.device
+        device = next(self.parameters()).device
         positions, features = cloud.positions.to(device), cloud.features.to(device)
         voxels = voxelize(positions, self.voxel_size, bounds, features=features)
         context = voxels.to_points(self.unet(voxels.tensor).features)

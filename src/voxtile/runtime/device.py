@@ -2,7 +2,7 @@
 
 from functools import cache
 from importlib.util import find_spec
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -24,7 +24,7 @@ def kernel_chip(device: torch.device) -> Chip | None:
     """The chip that runs Triton kernels for `device`, or None where the portable path serves it."""
     if device.type != "cuda" or find_spec("triton") is None:
         return None
-    facts = torch.cuda.get_device_properties(device)
+    facts: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         name = facts.gcnArchName.split(":")[0]
         return Chip(name, facts.shared_memory_per_block, facts.multi_processor_count)

@@ -36,7 +36,7 @@ class Kernel:
         self._compiled: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
 
     def __call__(
-        self, programs: int, first: torch.Tensor, *rest: Argument, **constants: Any
+        self, programs: int, first: torch.Tensor, /, *rest: Argument, **constants: Any
     ) -> None:
         if programs == 0:
             return

@@ -16,9 +16,10 @@ class Segments(NamedTuple):
     @staticmethod
     def of(owners: Tensor, groups: int) -> "Segments":
         """Group rows that all have an owner."""
-        ranked, order = torch.sort(owners, stable=True)
-        firsts = torch.arange(groups + 1, device=owners.device, dtype=owners.dtype)
-        return Segments(owners, order, torch.searchsorted(ranked, firsts))
+        with torch.inference_mode(False):  # the result is cached, and autograd may need it later
+            ranked, order = torch.sort(owners, stable=True)
+            firsts = torch.arange(groups + 1, device=owners.device, dtype=owners.dtype)
+            return Segments(owners, order, torch.searchsorted(ranked, firsts))
 
     def reduce(self, values: Tensor, reduction: str, dtype: torch.dtype) -> Tensor:
         """The "sum" or "max" of each group's rows of a matrix, computed and returned in `dtype`."""

@@ -55,12 +55,12 @@ def gather_config(chip: Chip, size: int, precision: str, inputs: int, outputs: i
     hopper = chip.architecture == "sm_90"
     weight_parts = 2 if precision == "split" else 1
     columns = _side(outputs, 128 // weight_parts)
-    if hopper and size == 2 and ceil_div(outputs, 128) % 2 == 0:
+    if hopper and size == 2 and outputs % 256 == 0:
         columns = 256
     depth = min(power_of_two(inputs), 128 // size)
     stages = 2 if chip.is_amd else 5
     if depth == 64 and 0 < inputs % 64 <= 32:  # half steps waste less, but need a deeper pipeline
-        depth, stages = 32, 9 if hopper else stages
+        depth, stages = 32, (9 if outputs <= 128 else 7) if hopper else stages
     while depth > LEAST_SIDE and not _fits(
         chip, depth * size * (TILE_ROWS + columns * weight_parts), stages
     ):

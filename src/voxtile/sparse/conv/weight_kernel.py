@@ -42,10 +42,11 @@ def _gather(
 def multiply_pairs(
     grad: tl.tensor,
     rows: tl.tensor,
-    grad_lists: tl.tensor,
-    row_lists: tl.tensor,
+    lists: tl.tensor,
     counts: tl.tensor,
+    listed: tl.int32,
     capacity: tl.int32,
+    grad_side: tl.int32,
     workers: tl.int32,
     out: tl.tensor,
     PARTIAL: tl.constexpr,
@@ -79,13 +80,16 @@ def multiply_pairs(
         member = worker - tl.sum(tl.where(before, sizes, 0))
         team = tl.sum(tl.where(taps == tap, sizes, 0))
         count = tl.load(counts + tap)
-        start = tap.to(tl.int64) * capacity
+        own = tl.where(tap < listed, tap, TAPS - 1 - tap).to(tl.int64)
+        side = tl.where(tap < listed, grad_side, 1 - grad_side)
+        grad_list = lists + (side * listed + own) * capacity
+        row_list = lists + ((1 - side) * listed + own) * capacity
         total = tl.zeros((OUTPUT_TILE, INPUT_TILE), tl.float32)
         for first in range(member * PAIRS, count, team * PAIRS):
             pair = first + tl.arange(0, PAIRS)
             live = pair < count
-            grad_row = tl.load(grad_lists + start + pair, live)
-            row = tl.load(row_lists + start + pair, live)
+            grad_row = tl.load(grad_list + pair, live)
+            row = tl.load(row_list + pair, live)
             left = _gather(grad, grad_row, live, outputs, GRAD_WIDTH, OUTPUT_TILE)
             right = _gather(rows, row, live, inputs, ROW_WIDTH, INPUT_TILE)
             total = tl.dot(tl.trans(left), right, total, input_precision=PRECISION)
@@ -140,14 +144,14 @@ def weight_gradient(
     partial = config.workers > taps
     # Few pairs do not repay the partial sums of many workers.
     workers = min(config.workers, taps + table.capacity * taps // (8 * config.pairs))
-    sources, targets, counts = table.pairs
-    lists = (targets, sources) if rows_are_sources else (sources, targets)
+    lists, counts = table.pairs
     out = rows.new_empty(outputs, taps, inputs, dtype=dtype)
     sums = rows.new_empty(workers, outputs, inputs, dtype=torch.float32) if partial else out
     sizes = {"OUTPUTS": outputs, "TAPS": taps, "INPUTS": inputs, "TAP_LANES": power_of_two(taps)}
     multiply_pairs(
         workers * blocks,
-        *(grad, rows, *lists, counts, table.capacity, workers, sums),
+        *(grad, rows, lists, counts, lists.shape[1], table.capacity),
+        *(int(rows_are_sources), workers, sums),
         PARTIAL=partial,
         GRAD_WIDTH=grad.shape[1],
         ROW_WIDTH=rows.shape[1],

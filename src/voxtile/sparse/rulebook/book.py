@@ -80,7 +80,9 @@ class SubmanifoldRulebook(Rulebook):
     @cached_property
     def to_coarse(self) -> Table:
         rule = tap_rule(self._geometry, to_fine=True)
-        return self._fine.table(self._fine, rule, identity_tap=self._geometry.taps // 2)
+        table = self._fine.table(self._fine, rule, identity_tap=self._geometry.taps // 2)
+        table.symmetric = not self._fine.has_duplicates
+        return table
 
     @cached_property
     def _back_with_duplicates(self) -> Table:

@@ -20,6 +20,7 @@ class Table:
     """
 
     chip: Chip | None = None  # set where kernels built the table, and can use it
+    symmetric = False  # whenever tap t leads from a to b, the opposite tap leads from b to a
 
     def __init__(self, neighbours: Tensor, identity_tap: int | None) -> None:
         self.neighbours = neighbours

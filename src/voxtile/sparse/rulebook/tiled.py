@@ -131,4 +131,4 @@ class TiledTable(Table):
 
     @cached_property
     def pairs(self) -> Pairs:
-        return pair_lists(self.neighbours, self._masks)
+        return pair_lists(self.neighbours, self._masks, self.symmetric)
