@@ -136,14 +136,16 @@ def test_tf32_only_when_allowed(gpu, monkeypatch):
 def test_memory_returns_to_its_baseline(gpu):
     layer = Layer.usual("strided", 12)
     x, weight, _, _ = layer.inputs(gpu.device, torch.float16, 32, 32, 500)
-    train_step(layer, x, weight)
-    gc.collect()
-    baseline = torch.cuda.memory_allocated()
-    for step in range(1000):
-        if step == 500:
-            with pytest.raises(ValueError, match="outside the grid"):
-                vt.SparseTensor(x.features, x.coords + 12, x.shape, 2)
-        train_step(layer, layer.inputs(gpu.device, torch.float16, 32, 32, 200 + step)[0], weight)
+    # Autograd's own threads would hold on to the last gradients for a moment.
+    with torch.autograd.set_multithreading_enabled(False):
+        train_step(layer, x, weight)
+        gc.collect()
+        baseline = torch.cuda.memory_allocated()
+        for count in range(200, 1200):
+            if count == 700:
+                with pytest.raises(ValueError, match="outside the grid"):
+                    vt.SparseTensor(x.features, x.coords + 12, x.shape, 2)
+            train_step(layer, layer.inputs(gpu.device, torch.float16, 32, 32, count)[0], weight)
     assert torch.cuda.memory_allocated() == baseline
 
 

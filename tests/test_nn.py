@@ -88,10 +88,15 @@ def test_reference_network_on_a_real_scan(gpu, scans, network):
     assert_near(found.features, expected.features.double(), torch.float32, roundings=100)
 
 
-def test_under_torch_compile(device):
-    layers = vt.nn.SubmanifoldConv(4, 16), torch.nn.ReLU(), vt.nn.SparseConv(16, 16, 2, 2)
-    model = vt.nn.Sequential(*layers).to(device)
-    compiled = torch.compile(model, backend="aot_eager")
+def test_under_torch_compile(backend):
+    block = vt.models.blocks.ResidualBlock(4, 16)
+    model = vt.nn.Sequential(block, vt.nn.SparseConv(16, 16, 2, 2)).to(backend.device).eval()
+
+    def run(features, coords):
+        return model(vt.SparseTensor(features, coords, (8, 8, 8), 1)).dense()
+
+    compiled = torch.compile(run, backend="aot_eager")
     for count in 100, 137:
-        x = random_tensor(count, (8, 8, 8), 4, device)
-        assert torch.equal(compiled(x).features, model(x).features)
+        x = random_tensor(count, (8, 8, 8), 4, backend.device)
+        torch.testing.assert_close(compiled(x.features, x.coords), run(x.features, x.coords))
+    backend.assert_ran("gather_tiles")

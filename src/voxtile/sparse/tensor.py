@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from voxtile.runtime.compiling import untraced
 from voxtile.sparse.geometry import MAX_SITES, checked_grid, linear_keys
 from voxtile.sparse.rulebook.domain import Domain
 
@@ -36,6 +37,7 @@ class SparseTensor:
 
     __slots__ = ("__weakref__", "_features", "domain")
 
+    @untraced
     def __init__(
         self, features: Tensor, coords: Tensor, shape: Sequence[int], batch_size: int
     ) -> None:
@@ -62,6 +64,7 @@ class SparseTensor:
         return tensor
 
     @staticmethod
+    @untraced
     def from_dense(dense: Tensor) -> "SparseTensor":
         """The sites of a [B, C, *shape] tensor at which any channel is not zero, sorted."""
         if dense.dim() < 3:
@@ -108,6 +111,7 @@ class SparseTensor:
             return SparseTensor.on(self.domain, features)
         return SparseTensor(features, self.coords.to(features.device), self.shape, self.batch_size)
 
+    @untraced
     def dense(self) -> Tensor:
         """A contiguous [B, C, *shape] tensor, zero away from the sites. Duplicates are summed."""
         sites = self.domain.sites

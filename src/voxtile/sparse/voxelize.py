@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from voxtile.runtime.compiling import untraced
 from voxtile.sparse.geometry import (
     MAX_AXES,
     MAX_AXIS_SIZE,
@@ -55,6 +56,7 @@ class Voxels:
         return iter((self.tensor, self.rows))
 
 
+@untraced
 def voxelize(
     points: Clouds,
     voxel_size: Lengths,

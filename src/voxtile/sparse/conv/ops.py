@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from voxtile.epilogue import Epilogue
+from voxtile.runtime.compiling import untraced
 from voxtile.runtime.device import product_dtype
 from voxtile.sparse.conv.autograd import convolve
 from voxtile.sparse.geometry import Geometry, PerAxis, per_axis
@@ -26,6 +27,7 @@ class Fused(TypedDict, total=False):
     relu: bool
 
 
+@untraced
 def submanifold_conv(
     x: SparseTensor,
     weight: Tensor,
@@ -44,6 +46,7 @@ def submanifold_conv(
     return _run(x, weight, book, x.domain, False, groups, Epilogue(bias, **fused))
 
 
+@untraced
 def sparse_conv(
     x: SparseTensor,
     weight: Tensor,
@@ -64,6 +67,7 @@ def sparse_conv(
     return _run(x, weight, book, domain, False, groups, Epilogue(bias, **fused))
 
 
+@untraced
 def sparse_conv_transpose(
     x: SparseTensor,
     weight: Tensor,
@@ -96,6 +100,7 @@ def sparse_conv_transpose(
     return _run(x, weight, book, domain, True, groups, Epilogue(bias, **fused))
 
 
+@untraced
 def rulebook(
     x: SparseTensor,
     kernel_size: PerAxis,
