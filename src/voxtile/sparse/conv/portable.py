@@ -11,7 +11,7 @@ from voxtile.sparse.rulebook.sites import Table
 
 CPU_CHUNK = 2**19  # elements of a chunk of rows, which then stays in cache between its three passes
 DEVICE_CHUNK = 2**26
-ONEDNN_LEAST_WEIGHT = 64 * 64
+ONEDNN_LEAST_WORK = 2**21  # multiplications that repay its 10 microseconds a call
 
 
 def _widened(values: Tensor) -> Tensor:
@@ -30,16 +30,18 @@ def _chunks(pairs: tuple[Tensor, Tensor], size: int) -> Iterable[tuple[Tensor, T
     return zip(sources.split(size), targets.split(size), strict=True)
 
 
-def _linear(rows: Tensor, matrix: Tensor) -> Tensor:
-    """rows @ matrix.T. On AMD's processors, oneDNN does this twice as fast as PyTorch's BLAS."""
-    suits = rows.is_cpu and rows.dtype == torch.float32 and matrix.numel() >= ONEDNN_LEAST_WEIGHT
-    if not (suits and len(rows) >= 32 and torch.backends.mkldnn.is_available()):
-        return F.linear(rows, matrix)
+def _linear(rows: Tensor, picks: Tensor, matrix: Tensor) -> Tensor:
+    """rows[picks] @ matrix.T. On AMD's processors, oneDNN does it twice as fast as the BLAS."""
+    count = len(picks)
+    large = count >= 32 and count * matrix.numel() >= ONEDNN_LEAST_WORK
+    suits = rows.is_cpu and rows.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+    if not (large and suits):
+        return F.linear(rows.index_select(0, picks), matrix)
     # oneDNN compiles code for each row count, so it gets only four counts in each doubling.
-    missing = -len(rows) % (1 << len(rows).bit_length() - 3)
-    padded = F.pad(rows, (0, 0, 0, missing)) if missing else rows
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(padded, matrix, None, "none", [], "")
-    return product[: len(rows)]
+    missing = -count % (1 << count.bit_length() - 3)
+    picked = rows.index_select(0, F.pad(picks, (0, missing)) if missing else picks)
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(picked, matrix, None, "none", [], "")
+    return product[:count]
 
 
 def gather_multiply(
@@ -55,14 +57,15 @@ def gather_multiply(
         else:
             out = rows.new_empty(len(rows), len(weight))
             matrix = _widened(matrices[table.identity_tap])
-            for chunk, place in zip(rows.split(size), out.split(size), strict=True):
-                place.copy_(_linear(chunk, matrix))
+            own, _ = table.pairs_by_tap[table.identity_tap]
+            for sources, place in zip(own.split(size), out.split(size), strict=True):
+                place.copy_(_linear(rows, sources, matrix))
         for tap, pairs in enumerate(table.pairs_by_tap):
             if tap != table.identity_tap:
                 matrix = _widened(matrices[tap])
                 for sources, targets in _chunks(pairs, size):
                     # No target repeats within a tap, so the sum's order is fixed on any device.
-                    out.index_add_(0, targets, _linear(rows.index_select(0, sources), matrix))
+                    out.index_add_(0, targets, _linear(rows, sources, matrix))
     return epilogue.apply(out).to(dtype)
 
 

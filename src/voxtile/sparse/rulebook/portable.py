@@ -64,9 +64,12 @@ class SortedSites(Sites):
     def table(self, targets: Sites, rule: TapRule, identity_tap: int | None = None) -> Table:
         known, rows = self._lookup
         by_tap = rows.new_empty(len(rule.shifts), len(targets.coords))
+        mirrored = identity_tap is not None and not self.has_duplicates
         last_step = None
         place = found = rows  # replaced by the first tap's search
         for tap, (keys, step, valid) in enumerate(_follow(targets.coords, rule, self.grid)):
+            if mirrored and tap == identity_tap:
+                break
             wanted = keys + step
             if step - 1 == last_step:  # the next key lies at the same place or just after it
                 place = (place + found).clamp_(max=len(known) - 1)
@@ -75,6 +78,10 @@ class SortedSites(Sites):
             last_step = step
             found = known.index_select(0, place) == wanted
             by_tap[tap] = torch.where(found & valid, rows.index_select(0, place), -1)
+            if mirrored:  # the opposite tap joins the same pairs the other way
+                paired = torch.nonzero(by_tap[tap] >= 0)[:, 0]
+                sources = by_tap[tap].index_select(0, paired).long()
+                by_tap[-1 - tap].fill_(-1).scatter_(0, sources, paired.int())
         if identity_tap is not None:
             by_tap[identity_tap] = torch.arange(len(targets.coords), device=rows.device)
         return Table(by_tap.T, identity_tap)
