@@ -1,6 +1,9 @@
-"""Kernel times from PyTorch's profiler."""
+"""Kernel times from the profiler, device times from events, and wall times."""
 
+import functools
+import itertools
 import statistics
+import time
 from collections import defaultdict
 
 import torch
@@ -48,3 +51,38 @@ def extra(times, *baselines):
         if launches > sum(count for count, _ in known):
             beyond[name] = launches, microseconds - sum(time for _, time in known)
     return beyond
+
+
+def device_time(step, repeats=5):
+    """Median microseconds of a step that keeps the GPU busy, from events around each call."""
+    step()
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+    torch.cuda._sleep(2_000_000)  # lets the host run ahead
+    events[0].record()
+    for event in events[1:]:
+        step()
+        event.record()
+    events[-1].synchronize()
+    return 1000 * statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events))
+
+
+def wall_time(step, calls=200, repeats=7):
+    """Median microseconds for each of many calls in a row: host time, if the GPU keeps up."""
+    step()
+    seconds = []
+    for _ in range(repeats):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            step()
+        torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - start)
+    return 1e6 * statistics.median(seconds) / calls
+
+
+@functools.cache
+def copy_time(moved_bytes):
+    """Microseconds for a device copy that reads and writes this many bytes in all."""
+    source = torch.empty(moved_bytes // 16, dtype=torch.int64, device="cuda").random_()
+    target = torch.empty_like(source)
+    return device_time(lambda: target.copy_(source))

@@ -49,7 +49,7 @@ def compile_instead_of_launching(chip):
     compiled = []
 
     def launch(kernel, programs, *arguments, **constants):
-        binary = kernel.jit.warmup(*arguments, grid=(1,), **constants)
+        binary = kernel.compile(arguments, constants)
         compiled.append((kernel.name, constants, binary))
 
     triton.runtime.driver.set_active(_Driver(chip))
@@ -81,13 +81,33 @@ def exercise(rows, widths):
     vt.sparse_conv(x, torch.zeros(16, 3, 3, 3, 16), stride=2)
 
 
+def exercise_dense(frames, side):
+    """Video in both layouts, short rows and a small matrix; then ReLU on three kinds of view."""
+    modes = "circular", "reflect", "replicate"
+    video = torch.empty(1, 64, frames, side, side + 1, dtype=torch.float16)
+    last = video.contiguous(memory_format=torch.channels_last_3d)
+    for x, history in (video, None), (last, last), (video.view(1, -1, 2, 2, 2), None):
+        out = vt.pad(x.requires_grad_(), (1, 2, 1, 1, 2, 0), modes, history=history)
+        out.backward(out.detach())
+    for dtype in torch.bool, torch.bfloat16, torch.complex64:
+        vt.pad(torch.zeros(frames, 3).to(dtype), (1, 1), value=torch.ones(()).to(dtype))
+    vt.pad(torch.empty(3, dtype=torch.uint8), (0, 2**30 + side))
+    for x in video, last[:, 8:], video[..., 1:]:
+        out = vt.relu(x)
+        out.backward(out.detach())
+    vt.relu(torch.zeros(frames, dtype=torch.uint8))
+
+
 if __name__ == "__main__":
     chip = CHIPS[sys.argv[1]]
     compiled = compile_instead_of_launching(chip)
     exercise(200, WIDTHS)
+    exercise_dense(5, 64)
     first = {binary.hash for _, _, binary in compiled}
     for rows in 1, 16, 4096, 140_001:
         exercise(rows, WIDTHS[:3])
+    for frames, side in (16, 47), (3, 129):
+        exercise_dense(frames, side)
     later = {name for name, _, binary in compiled if binary.hash not in first}
     torch.backends.cuda.matmul.allow_tf32 = True
     exercise(200, WIDTHS[-2:-1])

@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from voxtile.dtypes import COMMON
 from voxtile.runtime import device as devices
+from voxtile.runtime.operator import is_plain
 
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = find_spec("triton") is not None
@@ -29,6 +31,7 @@ class Backend:
     name: str
     device: torch.device
     launches: Counter = field(default_factory=Counter)
+    constants: dict = field(default_factory=dict)  # of each kernel's latest launch
 
     def assert_ran(self, *kernels):
         """The named kernels ran, or on the portable path none did."""
@@ -43,15 +46,22 @@ class Backend:
 
 
 def _poison_new_buffers(monkeypatch):
-    """Fill `new_empty` buffers with bad values, which exposes what a kernel leaves unwritten."""
-    new_empty = torch.Tensor.new_empty
+    """Fill fresh buffers with bad values, which exposes what a kernel leaves unwritten."""
 
-    def poisoned(*args, **kwargs):
-        buffer = new_empty(*args, **kwargs)
-        bad = torch.nan if buffer.is_floating_point() else torch.iinfo(buffer.dtype).max // 2
-        return buffer.fill_(bad)
+    def poison(owner, name):
+        allocate = getattr(owner, name)
 
-    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+        def poisoned(*args, **kwargs):
+            buffer = allocate(*args, **kwargs)
+            if buffer.dtype not in COMMON or not is_plain(buffer):
+                return buffer
+            bad = torch.nan if buffer.is_floating_point() else torch.iinfo(buffer.dtype).max // 2
+            return buffer.fill_(bad)
+
+        monkeypatch.setattr(owner, name, poisoned)
+
+    poison(torch.Tensor, "new_empty")
+    poison(torch.Tensor, "new_empty_strided")
 
 
 def _interpret(monkeypatch):
@@ -74,6 +84,7 @@ def _backend(name, monkeypatch):
 
         def counted(kernel, *args, **constants):
             backend.launches[kernel.name] += 1
+            backend.constants[kernel.name] = constants
             launch(kernel, *args, **constants)
 
         monkeypatch.setattr(Kernel, "__call__", counted)

@@ -1,7 +1,31 @@
-"""Triton helpers that all kernel families share: edge masks, float32 products and the epilogue."""
+"""Triton helpers that all kernel families share: indices, masks, products and the epilogue."""
 
 import triton
 import triton.language as tl
+
+
+@triton.jit
+def divide(numerator: tl.tensor, divisor: tl.tuple) -> tl.tensor:
+    """Quotient and remainder of numerators that are not negative, by an `indexing.Divisor`."""
+    if numerator.dtype == tl.int64:
+        unsigned = numerator.to(tl.uint64)
+    else:
+        unsigned = numerator.to(tl.uint32)
+    high = tl.umulhi(unsigned, divisor.multiplier.to(unsigned.dtype))
+    quotient = ((high + unsigned) >> divisor.shift.to(unsigned.dtype)).to(numerator.dtype)
+    return quotient, numerator - quotient * divisor.value
+
+
+@triton.jit
+def unravel(flat: tl.tensor, axes: tl.tuple, FIRST: tl.constexpr, END: tl.constexpr) -> tl.tuple:
+    """The indices on axes[FIRST:END] of flat indices. Axes come innermost first, with a `size`."""
+    indices = ()  # type: tl.tuple
+    for axis in tl.static_range(FIRST, END - 1):
+        flat, index = divide(flat, axes[axis].size)
+        indices += (index,)
+    if END > FIRST:
+        indices += (flat,)
+    return indices
 
 
 @triton.jit
@@ -39,6 +63,12 @@ def dot_split(a: tl.tensor, b_high: tl.tensor, b_low: tl.tensor, total: tl.tenso
 def relu(values: tl.tensor) -> tl.tensor:
     """max(values, 0) that keeps NaN."""
     return tl.where(values < 0, 0, values)
+
+
+@triton.jit
+def relu_gradient(grad: tl.tensor, result: tl.tensor) -> tl.tensor:
+    """`grad` where `relu` passed its input on, as it does with NaN, and 0 elsewhere."""
+    return tl.where(result <= 0, 0, grad)
 
 
 @triton.jit

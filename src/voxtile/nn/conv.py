@@ -7,10 +7,11 @@ from typing import TypedDict, Unpack
 import torch
 from torch import nn
 
+from voxtile.arguments import PerAxis, per_axis
 from voxtile.nn.containers import SparseModule
 from voxtile.sparse.conv import ops
 from voxtile.sparse.conv.ops import Fused
-from voxtile.sparse.geometry import MAX_AXES, Geometry, PerAxis, per_axis
+from voxtile.sparse.geometry import MAX_AXES, Geometry
 from voxtile.sparse.tensor import SparseTensor
 
 

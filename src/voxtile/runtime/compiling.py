@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
-import torch
+from torch._compile import _disable_dynamo
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -13,7 +13,7 @@ Result = TypeVar("Result")
 
 def untraced(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """Run `function` as it is, between the graphs of a compiled model."""
-    hidden: Callable[Parameters, Result] = torch._disable_dynamo(function)
+    hidden: Callable[Parameters, Result] = _disable_dynamo(function)
 
     @wraps(function)
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:

@@ -8,16 +8,15 @@ import torch
 import triton
 import triton.language as tl
 
-Argument = torch.Tensor | int | None
+Argument = torch.Tensor | int | tuple[Any, ...] | None
 
 
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
-
-
-def power_of_two(count: int) -> int:
-    """The least power of two that is at least `count`."""
-    return 1 << max(count - 1, 0).bit_length()
+def _stand_in(sizes: Any, long: bool) -> Any:
+    """`sizes` with each integer replaced by one that Triton finds nothing special about."""
+    if not isinstance(sizes, tuple):
+        return 2**32 + 3 if long else 3
+    parts = [_stand_in(part, long) for part in sizes]
+    return type(sizes)(*parts) if hasattr(sizes, "_fields") else tuple(parts)
 
 
 class Kernel:
@@ -25,6 +24,8 @@ class Kernel:
 
     The first argument is a tensor, and names the device. Integer arguments are annotated
     `tl.int32` or `tl.int64` and are never specialised on, so no size can cause a compile.
+    Nor are nested tuples of integers: they are int64 if the constant LONG is true and else int32,
+    and the constants must determine their nesting.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
@@ -33,7 +34,7 @@ class Kernel:
         self.name = function.__name__
         self.jit = triton.jit(function, do_not_specialize=sizes)
         self._constant_names = [p.name for p in parameters if p.annotation is tl.constexpr]
-        self._compiled: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
+        self._compiled: dict[tuple[Any, ...], tuple[Any, ...]] = {}
 
     def __call__(
         self, programs: int, first: torch.Tensor, /, *rest: Argument, **constants: Any
@@ -43,18 +44,27 @@ class Kernel:
         device = first.get_device()
         if device < 0:  # the interpreter
             self.jit[(programs,)](first, *rest, **constants)
-        elif device == torch.cuda.current_device():
+        elif device == torch._C._cuda_getDevice():
             self._launch(device, programs, (first, *rest), constants)
         else:
             with torch.cuda.device(device):
                 self._launch(device, programs, (first, *rest), constants)
+
+    def compile(self, arguments: tuple[Argument, ...], constants: dict[str, Any]) -> Any:
+        """The binary for these arguments, from Triton's caches if it is there."""
+        # `do_not_specialize` does not reach into tuples.
+        typical = [
+            _stand_in(argument, constants["LONG"]) if isinstance(argument, tuple) else argument
+            for argument in arguments
+        ]
+        return self.jit.warmup(*typical, grid=(1,), **constants)
 
     def _launch(
         self, device: int, programs: int, arguments: tuple[Argument, ...], constants: dict[str, Any]
     ) -> None:
         # The key holds all that Triton's NVIDIA backend specialises on.
         traits: list[Any] = [device, *constants.items()]
-        values: list[int | None] = []
+        values: list[Argument] = []
         for argument in arguments:
             if isinstance(argument, torch.Tensor):
                 address = argument.data_ptr()
@@ -66,13 +76,13 @@ class Kernel:
         key = tuple(traits)
         known = self._compiled.get(key)
         if known is None:
-            compiled = self.jit[(programs,)](*arguments, **constants)
-            # The AMD backend also specialises on buffer sizes, so there Triton keeps dispatching.
+            binary = self.compile(arguments, constants)
+            run = binary.run  # loads the binary, which gives it its function
+            target = binary.function, binary.packed_metadata, None, None, None  # no hooks
+            known = run, target, [constants[name] for name in self._constant_names]
+            # The AMD backend also specialises on buffer sizes, so there Triton keeps choosing.
             if not torch.version.hip:
-                self._compiled[key] = compiled, [constants[name] for name in self._constant_names]
-            return
-        compiled, constant_values = known
+                self._compiled[key] = known
+        run, target, constant_values = known
         stream = torch._C._cuda_getCurrentRawStream(device)
-        target = stream, compiled.function, compiled.packed_metadata
-        no_hooks = None, None, None
-        compiled.run(programs, 1, 1, *target, *no_hooks, *values, *constant_values)
+        run(programs, 1, 1, stream, *target, *values, *constant_values)

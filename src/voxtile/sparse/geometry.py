@@ -2,16 +2,16 @@
 
 import itertools
 import math
-import operator
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-PerAxis = int | Sequence[int]
+from voxtile.arguments import PerAxis, integers, per_axis
+
 Grid = tuple[int, ...]  # the batch size, then the size of each axis
 
 MAX_AXES = 4
@@ -21,23 +21,6 @@ MAX_SITES = 2**29
 MAX_AXIS_SIZE = 2**30
 MAX_STEP = 2**16
 MAX_CELLS = 2**63 - 1
-
-
-def integers(name: str, values: Iterable[Any]) -> tuple[int, ...]:
-    try:
-        return tuple(map(operator.index, values))
-    except TypeError:
-        raise TypeError(f"{name} must hold integers, got {values!r}") from None
-
-
-def per_axis(name: str, value: PerAxis, ndim: int) -> tuple[int, ...]:
-    """One integer for each axis, from one for all or from a sequence."""
-    if type(value) is int:
-        return (value,) * ndim
-    values = integers(name, value if isinstance(value, Iterable) else [value] * ndim)
-    if len(values) != ndim:
-        raise ValueError(f"{name} needs one value or {ndim}, one for each axis, got {value!r}")
-    return values
 
 
 def checked_grid(batch_size: int, shape: Sequence[int]) -> Grid:

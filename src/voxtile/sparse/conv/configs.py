@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from voxtile.runtime.device import Chip, tf32_allowed
-from voxtile.runtime.launch import ceil_div, power_of_two
+from voxtile.runtime.indexing import ceil_div, power_of_two
 from voxtile.sparse.rulebook.tiled import TILE_ROWS
 
 LEAST_SIDE = 16  # of a matrix instruction

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from voxtile import tiles
 from voxtile.epilogue import Epilogue
-from voxtile.runtime.launch import Kernel, ceil_div
+from voxtile.runtime.indexing import ceil_div
+from voxtile.runtime.launch import Kernel
 from voxtile.sparse.conv import configs
 from voxtile.sparse.conv.operands import VECTOR_BYTES, aligned
 from voxtile.sparse.rulebook.tiled import TILE_ROWS, TiledTable

@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from voxtile.runtime.launch import ceil_div, power_of_two
+from voxtile.runtime.indexing import ceil_div, power_of_two
 from voxtile.sparse.conv.configs import LEAST_SIDE
 
 VECTOR_BYTES = 16

@@ -5,11 +5,12 @@ from typing import TypedDict, Unpack
 import torch
 from torch import Tensor
 
+from voxtile.arguments import PerAxis, per_axis
 from voxtile.epilogue import Epilogue
 from voxtile.runtime.compiling import untraced
 from voxtile.runtime.device import product_dtype
 from voxtile.sparse.conv.autograd import convolve
-from voxtile.sparse.geometry import Geometry, PerAxis, per_axis
+from voxtile.sparse.geometry import Geometry
 from voxtile.sparse.rulebook.book import Rulebook
 from voxtile.sparse.rulebook.domain import Domain
 from voxtile.sparse.tensor import SparseTensor

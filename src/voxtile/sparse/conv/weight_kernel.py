@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from voxtile import tiles
-from voxtile.runtime.launch import Kernel, ceil_div, power_of_two
+from voxtile.runtime.indexing import ceil_div, power_of_two
+from voxtile.runtime.launch import Kernel
 from voxtile.sparse.conv import configs
 from voxtile.sparse.conv.operands import aligned
 from voxtile.sparse.rulebook.tiled import TiledTable

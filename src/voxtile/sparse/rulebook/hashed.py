@@ -13,7 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 from voxtile.runtime.device import Chip
-from voxtile.runtime.launch import Kernel, ceil_div, power_of_two
+from voxtile.runtime.indexing import ceil_div, power_of_two
+from voxtile.runtime.launch import Kernel
 from voxtile.sparse.geometry import Grid, TapRule
 from voxtile.sparse.rulebook import hashing
 from voxtile.sparse.rulebook.sites import Sites

@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from voxtile.runtime.launch import Kernel, ceil_div
+from voxtile.runtime.indexing import ceil_div
+from voxtile.runtime.launch import Kernel
 
 STEP_ROWS = 1024
 MOST_SPANS = 512  # every span sums the counts of all the spans before it

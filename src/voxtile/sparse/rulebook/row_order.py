@@ -12,7 +12,8 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from voxtile.runtime.launch import Kernel, ceil_div
+from voxtile.runtime.indexing import ceil_div
+from voxtile.runtime.launch import Kernel
 from voxtile.sparse.geometry import Geometry
 
 # With fewer rows, a key's upper half fills tiles about as well, and sorts in half the passes.

@@ -7,7 +7,8 @@ import triton.language as tl
 from torch import Tensor
 
 from voxtile.runtime.device import Chip
-from voxtile.runtime.launch import Kernel, ceil_div, power_of_two
+from voxtile.runtime.indexing import ceil_div, power_of_two
+from voxtile.runtime.launch import Kernel
 from voxtile.sparse.geometry import Geometry
 from voxtile.sparse.rulebook.pairs import Pairs, pair_lists
 from voxtile.sparse.rulebook.row_order import sort_rows

@@ -1,0 +1,1 @@
+"""Padding: index rules on each axis, their kernels, and the portable path."""

@@ -1,0 +1,33 @@
+"""The host's share of index arithmetic: rounding, index width and division by multiplying."""
+
+from typing import NamedTuple
+
+# Below this, the sum of two sizes or offsets still fits in int32.
+INT32_LIMIT = 2**30
+VECTOR_BYTES = 16  # the widest load or store
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def power_of_two(count: int) -> int:
+    """The least power of two that is at least `count`."""
+    return 1 << max(count - 1, 0).bit_length()
+
+
+class Divisor(NamedTuple):
+    """What `tiles.divide` needs to divide by `value` with one multiplication."""
+
+    value: int
+    multiplier: int
+    shift: int
+
+
+def divisor(value: int, long: bool) -> Divisor:
+    """Granlund and Montgomery's method, for int64 numerators if `long` and else int32 ones."""
+    bits = 64 if long else 32
+    shift = (value - 1).bit_length()
+    multiplier = (((1 << shift) - value) << bits) // value + 1
+    signed = multiplier - (multiplier >> bits - 1 << bits)
+    return Divisor(value, signed, shift)

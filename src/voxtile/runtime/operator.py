@@ -1,0 +1,89 @@
+"""Register an operator with PyTorch, and call it at the least host cost that is still right."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_PLAIN_TYPES = Tensor, torch.nn.Parameter
+
+
+def is_transformed() -> bool:
+    """Whether torch.func or forward-mode autograd is at work. They need PyTorch's own operators."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_watched() -> bool:
+    """Whether a compiler, tracer or dispatch mode has to see each operator."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._get_tracing_state()
+    )
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the tensor's memory holds its values as they are."""
+    return (
+        type(tensor) in _PLAIN_TYPES
+        and torch._C._has_storage(tensor)
+        and not (tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor())
+    )
+
+
+class Operator:
+    """`torch.ops.voxtile.<name>`. Its first `tensors` arguments are tensors or None.
+
+    `run` computes the result, `portable` does so with PyTorch's operators alone, and `fake` only
+    allocates it. `keep` and `backward` are as `torch.library.register_autograd` takes them.
+    Plain eager calls skip the dispatcher, which would double their host time.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        schema: str,
+        *,
+        run: Callable[..., Tensor],
+        portable: Callable[..., Tensor],
+        fake: Callable[..., Tensor],
+        keep: Callable[..., None],
+        backward: Callable[..., Any],
+    ) -> None:
+        self.definition = torch.library.custom_op(
+            f"voxtile::{name}", run, mutates_args=(), schema=schema
+        )
+        self.definition.register_fake(fake)
+        self.definition.register_autograd(backward, setup_context=keep)
+        self.registered = getattr(torch.ops.voxtile, name).default
+        self._tensors = schema.partition("->")[0].count("Tensor")
+        self._run, self._portable = run, portable
+
+        def forward(ctx: Any, *arguments: Any) -> Tensor:
+            out = run(*arguments)
+            keep(ctx, arguments, out)
+            return out
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        function: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
+        # The Python layer of `apply` serves torch.func, which never gets this far.
+        self._run_tracked = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+    def __call__(self, *arguments: Any) -> Tensor:
+        call: Callable[..., Tensor] = self._run
+        if is_transformed():
+            call = self._portable
+        elif is_watched():
+            call = self.registered
+        else:
+            for tensor in arguments[: self._tensors]:
+                if tensor is None:
+                    continue
+                if not is_plain(tensor):
+                    call = self.registered
+                    break
+                if tensor.requires_grad and torch.is_grad_enabled():
+                    call = self._run_tracked
+        return call(*arguments)
