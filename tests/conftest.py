@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from filelock import FileLock
 
 from voxtile.dtypes import COMMON
 from voxtile.runtime import device as devices
@@ -108,6 +109,16 @@ def gpu(monkeypatch):
     if not HAS_GPU:
         pytest.skip("needs a GPU")
     return _backend("gpu", monkeypatch)
+
+
+@pytest.fixture
+def roomy(gpu, tmp_path_factory):
+    """One huge test at a time, whatever the number of workers."""
+    if torch.cuda.get_device_properties().total_memory < 48 * 2**30:
+        pytest.skip("needs 48 GiB of GPU memory")
+    with FileLock(tmp_path_factory.getbasetemp().parent / "huge_tests.lock"):
+        yield gpu
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(params=["cpu", *["cuda:0"] * HAS_GPU])

@@ -19,11 +19,9 @@ def train_step(layer, x, weight, onto=None):
 
 
 @pytest.mark.parametrize("sites", [7_400_000, 11_200_000])
-def test_offsets_past_2_to_the_31(gpu, sites):
-    if torch.cuda.mem_get_info()[0] < 30 * 2**30:
-        pytest.skip("needs 30 GiB of GPU memory")
-    half, tail = {"device": gpu.device, "dtype": torch.float16}, 1000
-    coords = torch.nn.functional.pad(torch.arange(sites, device=gpu.device)[:, None], (1, 0))
+def test_offsets_past_2_to_the_31(roomy, sites):
+    half, tail = {"device": roomy.device, "dtype": torch.float16}, 1000
+    coords = torch.nn.functional.pad(torch.arange(sites, device=roomy.device)[:, None], (1, 0))
     features = torch.randn(sites, 192, **half).requires_grad_()
     weight = (torch.randn(192, 3, 192, **half) / 24).requires_grad_()
     grad = torch.zeros(sites, 192, **half)

@@ -3,22 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from filelock import FileLock
 from pad_oracle import MODES, small_integers
 
 import voxtile as vt
 
 CAUSAL = 1, 1, 1, 1, 2, 0
-
-
-@pytest.fixture
-def roomy(gpu, tmp_path_factory):
-    """One huge test at a time, whatever the number of workers."""
-    if torch.cuda.get_device_properties().total_memory < 2**35:
-        pytest.skip("needs 32 GiB")
-    with FileLock(tmp_path_factory.getbasetemp().parent / "huge_tests.lock"):
-        yield gpu
-        torch.cuda.empty_cache()
 
 
 def test_only_the_output_is_past_2_31(roomy):
