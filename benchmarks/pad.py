@@ -72,8 +72,11 @@ def peers():
             torch._dynamo.reset()
             theirs, given = padder(F.pad, case), operands(case)
             compiled = torch.compile(theirs, dynamic=False)
-            cells = [shares(f, *given) for f in (padder(vt.pad, case), theirs, compiled)]
-            row(case, *map(cell, [*cells, shares(padder(flag_gems.pad, case), *given, False)]))
+            cells = [cell(shares(f, *given)) for f in (padder(vt.pad, case), theirs, compiled)]
+            try:
+                row(case, *cells, cell(shares(padder(flag_gems.pad, case), *given, False)))
+            except RuntimeError as error:
+                row(case, *cells, error)
 
 
 def span(results):

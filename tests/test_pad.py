@@ -81,9 +81,11 @@ def test_every_small_pad_of_one_axis(backend, mode):
             check(backend, [length], [(before, after)], mode, dtype=torch.float32)
 
 
+AS_IF_HUGE = {"LEAST_ELEMENTS_FOR_ROWS": 0, "LEAST_TILES_IN_A_ROW": 4, "LEAST_PROGRAMS": 16}
 LARGE = {
-    "rows": ([1, 64, 3, 17, 28], CAUSAL, {"ROWS": 8, "RAGGED": False}),
-    "odd rows": ([31, 4999], [(0, 0), (3, 1)], {"ROWS": 8, "RAGGED": False}),
+    "rows": ([1, 32, 3, 27, 28], CAUSAL, {"COLUMN_AXES": 3}),
+    "odd rows": ([61, 45, 51], [(0, 0), (1, 0), (3, 1)], {"COLUMN_AXES": 2, "RAGGED": False}),
+    "long rows": ([3, 9001], [(1, 2), (3, 1)], {"ROWS": 1, "COLUMN_AXES": 1}),
     "short rows": ([3001, 3], [(0, 0), (2, 1)], {"RAGGED": True}),
     "padded rows": ([126, 1021], [(-1, 3), (1, 2)], {"COLUMN_AXES": 1}),
     "flat": ([9001], [(700, -3)], {"ROWS": 1, "RUN": 1}),
@@ -97,7 +99,7 @@ def test_routes_of_large_tensors(kernels, tuned, route, mode):
     shape, pairs, expected = LARGE[route]
     if (route, mode) == ("flat", "replicate"):
         pairs = [(30, -3)]
-    tuned(LEAST_ELEMENTS_FOR_ROWS=0, LEAST_TILES_IN_A_ROW=4)
+    tuned(**AS_IF_HUGE)
     check(kernels, shape, pairs, mode)
     assert_both_ran(kernels, mode)
     for constants in kernels.constants.values():
@@ -106,7 +108,7 @@ def test_routes_of_large_tensors(kernels, tuned, route, mode):
 
 @pytest.mark.parametrize("route", LARGE)
 def test_64_bit_indices(kernels, tuned, route):
-    tuned(LEAST_ELEMENTS_FOR_ROWS=0, LEAST_TILES_IN_A_ROW=4, INT32_LIMIT=1)
+    tuned(**AS_IF_HUGE, INT32_LIMIT=1)
     check(kernels, *LARGE[route][:2], "reflect")
     assert kernels.constants["pad_tiles"]["LONG"] and kernels.constants["fold_tiles"]["LONG"]
 
@@ -141,7 +143,7 @@ def test_history_on_any_axis(backend, history):
     ("route", "history"), [("rows", (2, 2)), ("padded rows", (0, 5)), ("short rows", (1, 1))]
 )
 def test_history_of_large_tensors(kernels, tuned, route, history):
-    tuned(LEAST_ELEMENTS_FOR_ROWS=0, LEAST_TILES_IN_A_ROW=4)
+    tuned(**AS_IF_HUGE)
     check(kernels, *LARGE[route][:2], "constant", history=history)
     assert kernels.constants["pad_tiles"]["ROWS"] > 1
 

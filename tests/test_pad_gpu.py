@@ -59,6 +59,7 @@ def test_more_rows_than_a_grid_axis_holds(gpu, shape):
 def test_no_memory_beyond_the_result(gpu):
     x = torch.randn(2, 16, 9, 64, 130, device="cuda")[..., ::2].requires_grad_()
     out = vt.pad(x, CAUSAL, "reflect")
+    results = []  # autograd's thread may free a dropped one at any time
     for call in (
         lambda: vt.pad(x, CAUSAL, "symmetric", history=x[:, :, :2]),
         lambda: torch.autograd.grad(out, x, out.detach())[0],
@@ -66,8 +67,8 @@ def test_no_memory_beyond_the_result(gpu):
     ):
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-        size = call().nbytes
-        assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before == size
+        results.append(call())
+        assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before == results[-1].nbytes
 
 
 def test_gradients_repeat_bit_for_bit(gpu):

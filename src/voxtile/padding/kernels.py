@@ -16,23 +16,40 @@ PLAIN, CONSTANT, REPLICATE, MIRROR, CIRCULAR = (tl.constexpr(int(rule)) for rule
 
 
 @triton.jit
-def _place_tile(
-    walk: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr, OWN: tl.constexpr, LONG: tl.constexpr
+def _place_tiles(
+    walk: tl.tuple,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    HAS_ROWS: tl.constexpr,
+    LONG: tl.constexpr,
 ) -> tl.tuple:
-    """The tile's top row and first column, and each element's row and column."""
+    """This program's tiles lie below each other: their first column, and a range of top rows."""
     program = tl.program_id(0).to(tl.int64 if LONG else tl.int32)
-    element = tl.arange(0, ROWS * COLUMNS)
-    LANES: tl.constexpr = COLUMNS // OWN
-    step = element % LANES * OWN + element // LANES % OWN
-    if ROWS == 1:
-        return program * 0, program * COLUMNS, program * 0, program * COLUMNS + step
-    else:
+    if HAS_ROWS:
         down, across = divide(program, walk.tiles_in_a_row)
-        top = down + (down & -walk.spacing) * (ROWS - 1)
+        top = down + (down & -walk.spacing) * (walk.height - 1)
+        end = tl.minimum(top + walk.height * walk.spacing, walk.rows)
         # Starting this much earlier aligns the tile's part of every row.
         skew = (top & walk.grain - 1) * (walk.columns & walk.grain - 1) & walk.grain - 1
-        first = across * COLUMNS - skew
-        return top, first, top + element // COLUMNS * walk.spacing, first + step
+        return across * COLUMNS - skew, top, end, ROWS * walk.spacing
+    else:
+        return program * COLUMNS, 0, 1, 1
+
+
+@triton.jit
+def _elements(
+    top: tl.tensor,
+    first: tl.tensor,
+    walk: tl.tuple,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    OWN: tl.constexpr,
+) -> tl.tuple:
+    """The row and column of each element of a tile. A thread gets OWN adjacent columns."""
+    element = tl.arange(0, ROWS * COLUMNS)
+    lanes: tl.constexpr = COLUMNS // OWN
+    column = first + (element % lanes * OWN + element // lanes % OWN)
+    return top + element // COLUMNS * walk.spacing if ROWS > 1 else top, column
 
 
 @triton.jit
@@ -175,32 +192,37 @@ def pad_tiles(
     RAGGED: tl.constexpr,
     LONG: tl.constexpr,
 ) -> None:
-    top, first, row, column = _place_tile(walk, ROWS, COLUMNS, OWN, LONG)
-    indices, exists = _target_indices(row, column, walk, axes, COLUMN_AXES, RAGGED)
-    in_x = _origin(row, column)
-    in_history = in_x
-    for a in tl.static_range(len(axes)):
-        index, shown = _source_index(indices[a], axes[a], RULES[a])
-        own, in_reach = index, shown
-        if a == JOINED:
-            own = index - walk.history_length
-            shown, in_reach = shown & (own >= 0), shown & (own < 0)
-            earlier = own < 0
-        in_x = _advance(in_x, own, axes[a].stride, shown, a >= COLUMN_AXES)
-        in_history = _advance(in_history, index, axes[a].history_stride, in_reach, a >= COLUMN_AXES)
+    first, start, end, pitch = _place_tiles(walk, ROWS, COLUMNS, len(axes) > COLUMN_AXES, LONG)
+    for top_row in range(start, end, pitch):
+        top = tl.cast(top_row, first.dtype)
+        row, column = _elements(top, first, walk, ROWS, COLUMNS, OWN)
+        indices, exists = _target_indices(row, column, walk, axes, COLUMN_AXES, RAGGED)
+        in_x = _origin(row, column)
+        in_history = in_x
+        for a in tl.static_range(len(axes)):
+            index, shown = _source_index(indices[a], axes[a], RULES[a])
+            own, in_reach = index, shown
+            if a == JOINED:
+                own = index - walk.history_length
+                shown, in_reach = shown & (own >= 0), shown & (own < 0)
+                earlier = own < 0
+            in_x = _advance(in_x, own, axes[a].stride, shown, a >= COLUMN_AXES)
+            in_history = _advance(
+                in_history, index, axes[a].history_stride, in_reach, a >= COLUMN_AXES
+            )
 
-    element: tl.constexpr = out.dtype.element_ty
-    if fill is None:
-        word: tl.constexpr = tl.core.get_int_dtype(element.primitive_bitwidth, signed=True)
-        other = fill_bits.to(word).to(element, bitcast=True)
-    else:
-        other = tl.load(fill)
-    values = _load(x, in_x, exists, other, RUN)
-    if history is not None:
-        if RUN > 1:
-            earlier = earlier[:, None]
-        values = tl.where(earlier, _load(history, in_history, exists, other, RUN), values)
-    _store(out, values, top, first, walk, ROWS, COLUMNS, STORE, OWN, RUN, RAGGED)
+        element: tl.constexpr = out.dtype.element_ty
+        if fill is None:
+            word: tl.constexpr = tl.core.get_int_dtype(element.primitive_bitwidth, signed=True)
+            other = fill_bits.to(word).to(element, bitcast=True)
+        else:
+            other = tl.load(fill)
+        values = _load(x, in_x, exists, other, RUN)
+        if history is not None:
+            if RUN > 1:
+                earlier = earlier[:, None]
+            values = tl.where(earlier, _load(history, in_history, exists, other, RUN), values)
+        _store(out, values, top, first, walk, ROWS, COLUMNS, STORE, OWN, RUN, RAGGED)
 
 
 @triton.jit
@@ -291,19 +313,24 @@ def fold_tiles(
     RAGGED: tl.constexpr,
     LONG: tl.constexpr,
 ) -> None:
-    top, first, row, column = _place_tile(walk, ROWS, COLUMNS, OWN, LONG)
-    indices, exists = _target_indices(row, column, walk, axes, COLUMN_AXES, RAGGED)
-    counts = _most_copies(tl.maximum(first, 0), first + COLUMNS - 1, axes, 0, COLUMN_AXES)
-    counts += _most_copies(top, top + (ROWS - 1) * walk.spacing, axes, COLUMN_AXES, len(axes))
-    copies = ()  # type: tl.tuple
-    for a in tl.static_range(len(axes)):
-        count = counts[a] if RULES[a] >= REPLICATE else 1
-        copies += ((_copies(indices[a], axes[a], RULES[a]), count),)
-    element: tl.constexpr = out.dtype.element_ty
-    shape: tl.constexpr = (COLUMNS, RUN) if RUN > 1 else (ROWS * COLUMNS,)
-    total = tl.zeros(shape, tl.float64 if element == tl.float64 else tl.float32)
-    cursor = _origin(row, column)
-    total = _add_copies(
-        total, grad, cursor, exists, copies, axes, len(axes) - 1, RULES, COLUMN_AXES, RUN
-    )
-    _store(out, total.to(element), top, first, walk, ROWS, COLUMNS, STORE, OWN, RUN, RAGGED)
+    first, start, end, pitch = _place_tiles(walk, ROWS, COLUMNS, len(axes) > COLUMN_AXES, LONG)
+    across = _most_copies(tl.maximum(first, 0), first + COLUMNS - 1, axes, 0, COLUMN_AXES)
+    for top_row in range(start, end, pitch):
+        top = tl.cast(top_row, first.dtype)
+        row, column = _elements(top, first, walk, ROWS, COLUMNS, OWN)
+        indices, exists = _target_indices(row, column, walk, axes, COLUMN_AXES, RAGGED)
+        counts = across + _most_copies(
+            top, top + (ROWS - 1) * walk.spacing, axes, COLUMN_AXES, len(axes)
+        )
+        copies = ()  # type: tl.tuple
+        for a in tl.static_range(len(axes)):
+            count = counts[a] if RULES[a] >= REPLICATE else 1
+            copies += ((_copies(indices[a], axes[a], RULES[a]), count),)
+        element: tl.constexpr = out.dtype.element_ty
+        shape: tl.constexpr = (COLUMNS, RUN) if RUN > 1 else (ROWS * COLUMNS,)
+        total = tl.zeros(shape, tl.float64 if element == tl.float64 else tl.float32)
+        cursor = _origin(row, column)
+        total = _add_copies(
+            total, grad, cursor, exists, copies, axes, len(axes) - 1, RULES, COLUMN_AXES, RUN
+        )
+        _store(out, total.to(element), top, first, walk, ROWS, COLUMNS, STORE, OWN, RUN, RAGGED)

@@ -26,15 +26,24 @@ class Config(NamedTuple):
 def config(kind: str, itemsize: int, backward: bool) -> Config:
     """The tile for whole "vectors", for several "rows", or for one "flat" range of elements."""
     if kind == "vectors":
-        return Config(1, 256, 1, 1, 4)
+        return Config(1, 128, 1, 1, 2)
     if kind == "rows":
-        return Config(8, 256, 4, 4, 2)
-    return Config(1, 1024, 8 if itemsize < 4 else 4, 1, 4)
+        return (
+            Config(8, 256, 4, 4, 2)
+            if backward
+            else Config(4, 512, 8, 8, 2)
+            if itemsize < 4
+            else Config(4, 256, 4, 4, 2)
+        )
+    return Config(1, 1024, 8, 8, 4) if itemsize < 4 else Config(1, 512, 4, 4, 4)
 
 
 SECTOR_BYTES = 32
 LEAST_ELEMENTS_FOR_ROWS = 2**20  # smaller targets need all the programs they can get
 LEAST_TILES_IN_A_ROW = 16
+MOST_TILES_IN_A_PROGRAM = 4
+LEAST_PROGRAMS = 2**14
+ROW_BIAS = 0.1
 
 
 class Source(NamedTuple):
@@ -78,6 +87,7 @@ class Walk(NamedTuple):
     # Rows that lie `spacing` apart start at the same place within `grain` elements.
     grain: int
     spacing: int
+    height: int  # rows that one program covers
     history_length: int
 
 
@@ -127,14 +137,23 @@ def _usage(rows: int, columns: int, tile: Config, grain: int) -> float:
     return rows * columns / (ceil_div(rows, group) * group * tiles * tile.columns)
 
 
+def _long_row_axes(sizes: list[int], tile: Config) -> int:
+    """The fewest axes that make rows of many tiles."""
+    wanted = LEAST_TILES_IN_A_ROW * tile.columns
+    return next((n for n in range(1, len(sizes)) if math.prod(sizes[:n]) >= wanted), len(sizes))
+
+
 def _column_axes(sources: list[Source], sizes: list[int], tile: Config, backward: bool) -> int:
-    """How many axes should number the columns, or 0 if rows would not pay."""
-    best, best_worth = 0, 0.6
+    """How many axes should number the columns, or 0 if tiles of one row would be faster."""
+    single_row_axes = _long_row_axes(sizes, config("flat", 2, backward))
+    best, best_worth = 0, (0.8 if backward else 1.5) / single_row_axes
     for count in range(len(sizes) - 1, 0, -1):
-        worth = _usage(math.prod(sizes[count:]), math.prod(sizes[:count]), tile, tile.store)
+        columns = math.prod(sizes[:count])
+        worth = _usage(math.prod(sizes[count:]), columns, tile, tile.store)
         if backward and not sources[count].axis.is_plain:  # a border row holds up its whole tile
-            worth *= sizes[count] / (sizes[count] + 2 * tile.rows)
-        if worth > best_worth + 0.1:
+            size, span = sizes[count], tile.rows * _spacing(columns, tile.store)
+            worth *= (size + 2) / (size + min(size, span))
+        if worth > best_worth + (ROW_BIAS if best else 0):
             best, best_worth = count, worth
     return best
 
@@ -184,13 +203,17 @@ def plan(
             column_axes = _column_axes(sources, sizes, tile, backward)
     if not column_axes:
         column_axes, tile = len(sizes), config("vectors" if vectors else "flat", itemsize, backward)
+        if not vectors and total >= LEAST_ELEMENTS_FOR_ROWS:
+            column_axes = _long_row_axes(sizes, tile)
     rows, columns = math.prod(sizes[column_axes:]), math.prod(sizes[:column_axes])
 
-    grain = SECTOR_BYTES // itemsize if tile.rows > 1 else 1
+    grain = SECTOR_BYTES // itemsize if column_axes < len(sizes) else 1
     while grain > tile.store and _usage(rows, columns, tile, grain) < 0.9:
         grain //= 2
     spacing = _spacing(columns, grain)
     across = ceil_div(columns + grain - math.gcd(columns, grain), tile.columns)
+    stacked = total // (tile.rows * tile.columns * LEAST_PROGRAMS)
+    height = tile.rows * (min(max(stacked, 1), MOST_TILES_IN_A_PROGRAM) if tile.rows > 1 else 1)
     reaches = [
         (source.axis.size if backward else source.axis.length) * max(source[1:3])
         for source in sources[:column_axes]
@@ -199,7 +222,7 @@ def plan(
     long = max(rows, columns, sum(reaches), *extents) >= INT32_LIMIT
 
     last_columns = total - (rows - 1) * columns
-    steps = divisor(across, long), grain, spacing
+    steps = divisor(across, long), grain, spacing, height
     constants = {
         "RULES": tuple(_rule(source.axis) for source in sources),
         "COLUMN_AXES": column_axes,
@@ -215,7 +238,7 @@ def plan(
     if not backward:
         constants["JOINED"] = next((i for i, source in enumerate(sources) if source.joined), -1)
     return Plan(
-        across * ceil_div(rows, tile.rows * spacing) * spacing,
+        across * ceil_div(rows, height * spacing) * spacing,
         Walk(rows, columns, last_columns, *steps, history_length),
         tuple(_kernel_axis(*axis, long) for axis in zip(sources, sizes, strict=True)),
         constants,
