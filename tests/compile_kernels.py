@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 
 import voxtile as vt
 from voxtile.runtime import device
-from voxtile.runtime.launch import Kernel
+from voxtile.runtime.launch import Variant
 
 CHIPS = {
     "sm_80": device.Chip("sm_80", 166912, 108),
@@ -48,13 +48,12 @@ def compile_instead_of_launching(chip):
     """Returns the list to which each launch from now on adds (name, constants, binary)."""
     compiled = []
 
-    def launch(kernel, programs, *arguments, **constants):
-        binary = kernel.compile(arguments, constants)
-        compiled.append((kernel.name, constants, binary))
+    def launch(variant, programs, arguments):
+        compiled.append((variant.kernel.name, variant.constants, variant.compile(arguments)))
 
     triton.runtime.driver.set_active(_Driver(chip))
     device.kernel_chip = lambda _: chip
-    Kernel.__call__ = launch
+    Variant.launch = launch
     return compiled
 
 

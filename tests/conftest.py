@@ -79,16 +79,16 @@ def _backend(name, monkeypatch):
     if name == "interpreter":
         _interpret(monkeypatch)
     if HAS_TRITON:
-        from voxtile.runtime.launch import Kernel
+        from voxtile.runtime.launch import Variant
 
-        launch = Kernel.__call__
+        launch = Variant.launch
 
-        def counted(kernel, *args, **constants):
-            backend.launches[kernel.name] += 1
-            backend.constants[kernel.name] = constants
-            launch(kernel, *args, **constants)
+        def counted(variant, *args):
+            backend.launches[variant.kernel.name] += 1
+            backend.constants[variant.kernel.name] = variant.constants
+            launch(variant, *args)
 
-        monkeypatch.setattr(Kernel, "__call__", counted)
+        monkeypatch.setattr(Variant, "launch", counted)
     _poison_new_buffers(monkeypatch)
     torch.manual_seed(0)
     return backend

@@ -17,7 +17,7 @@ from pad_oracle import (
 )
 
 import voxtile as vt
-from voxtile.padding import paths, tiling
+from voxtile.padding import launches, tiling
 from voxtile.runtime.indexing import divisor
 
 CAUSAL = [(0, 0), (0, 0), (2, 0), (1, 1), (1, 1)]
@@ -56,8 +56,8 @@ def tuned(monkeypatch):
         forget()
 
     def forget():
-        paths._pad_launch.cache_clear()
-        paths._fold_launch.cache_clear()
+        launches.pad_launch.cache_clear()
+        launches.fold_launch.cache_clear()
 
     yield change
     forget()
@@ -81,13 +81,13 @@ def test_every_small_pad_of_one_axis(backend, mode):
             check(backend, [length], [(before, after)], mode, dtype=torch.float32)
 
 
-AS_IF_HUGE = {"LEAST_ELEMENTS_FOR_ROWS": 0, "LEAST_TILES_IN_A_ROW": 4, "LEAST_PROGRAMS": 16}
+AS_IF_HUGE = {"LEAST_ELEMENTS_FOR_ROWS": 0, "LEAST_TILES_IN_A_ROW": 4}
 LARGE = {
     "rows": ([1, 32, 3, 27, 28], CAUSAL, {"COLUMN_AXES": 3}),
     "odd rows": ([61, 45, 51], [(0, 0), (1, 0), (3, 1)], {"COLUMN_AXES": 2, "RAGGED": False}),
     "long rows": ([3, 9001], [(1, 2), (3, 1)], {"ROWS": 1, "COLUMN_AXES": 1}),
     "short rows": ([3001, 3], [(0, 0), (2, 1)], {"RAGGED": True}),
-    "padded rows": ([126, 1021], [(-1, 3), (1, 2)], {"COLUMN_AXES": 1}),
+    "padded rows": ([126, 1500], [(-1, 3), (1, 2)], {"COLUMN_AXES": 1, "RAGGED": False}),
     "flat": ([9001], [(700, -3)], {"ROWS": 1, "RUN": 1}),
     "vectors": ([2, 70, 9, 16], [(0, 0), (1, 2), (3, -1), (0, 0)], {"RUN": 8}),
 }
@@ -104,6 +104,13 @@ def test_routes_of_large_tensors(kernels, tuned, route, mode):
     assert_both_ran(kernels, mode)
     for constants in kernels.constants.values():
         assert expected.items() <= constants.items()
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_large_transposed_views(kernels, tuned, mode):
+    tuned(**AS_IF_HUGE)
+    check(kernels, [45, 3, 70], [(2, 1), (0, 1), (-1, 3)], mode, "reversed")
+    assert all(constants["OWN"] == 0 for constants in kernels.constants.values())
 
 
 @pytest.mark.parametrize("route", LARGE)

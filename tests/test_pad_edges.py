@@ -53,6 +53,7 @@ def test_empty_tensors(backend, mode):
     out = vt.pad(x, (1, 1), mode)
     assert out.shape == (0, 3, 6)
     assert torch.autograd.grad(out.sum(), x)[0].shape == x.shape
+    assert vt.pad(x, (1, 1), mode, history=x, history_axis=1).shape == (0, 6, 6)
     hollow = torch.ones(2, 3, 0, device=backend.device, requires_grad=True)
     assert vt.pad(hollow, (0, 0, 1, 1), mode).shape == (2, 5, 0)
     if mode != "constant":

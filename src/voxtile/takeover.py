@@ -22,9 +22,10 @@ def _pad(input: Any, pad: Any, mode: Any = "constant", value: Any = None) -> Ten
     """`F.pad` on our kernels, or None to leave the call, and any error, to PyTorch."""
     if (
         is_watched()
+        or not (isinstance(input, Tensor) and isinstance(mode, str))
+        or input.numel() <= LEAST_ELEMENTS.get(mode, torch.inf)
         or is_transformed()
-        or not (isinstance(input, Tensor) and is_plain(input) and input.dtype in COMMON)
-        or not (isinstance(mode, str) and input.numel() > LEAST_ELEMENTS.get(mode, torch.inf))
+        or not (is_plain(input) and input.dtype in COMMON)
         or device.kernel_chip(input.device) is None
         or not isinstance(value, (int, float, type(None)))
         or not (isinstance(pad, (tuple, list)) and all(type(amount) is int for amount in pad))

@@ -2,14 +2,14 @@
 
 import math
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from voxtile.runtime.indexing import INT32_LIMIT, VECTOR_BYTES, Divisor, ceil_div, divisor
-from voxtile.runtime.launch import Kernel
+from voxtile.runtime.launch import Kernel, Variant
 from voxtile.tiles import relu, relu_gradient, unravel
 
 TILE_BYTES = 4096
@@ -85,7 +85,7 @@ def _merged_axes(shape: tuple[int, ...], strides: tuple[tuple[int, ...], ...]) -
 @lru_cache(maxsize=1024)
 def _plan(
     shape: tuple[int, ...], strides: tuple[tuple[int, ...], ...], itemsize: int, aligned: bool
-) -> tuple[int, tuple[Any, ...], dict[str, Any]]:
+) -> tuple[int, int, Variant]:
     merged, count, run = _merged_axes(shape, strides), math.prod(shape), 1
     if merged and merged[0][1:] == [1, 1, 1]:
         outer = [step for axis in merged[1:] for step in axis[1:]]
@@ -102,8 +102,8 @@ def _plan(
     )
     axes = tuple(_Axis(divisor(size, long), tuple(steps)) for size, *steps in merged)
     tile = TILE_BYTES // itemsize // run
-    constants = {"AXES": len(axes), "RUN": run, "TILE": tile, "LONG": long}
-    return ceil_div(count, tile), (count, axes or None), constants
+    variant = relu_tiles.bind(axes or 0, AXES=len(axes), RUN=run, TILE=tile, LONG=long)
+    return ceil_div(count, tile), count, variant
 
 
 def launch(out: Tensor, x: Tensor, grad: Tensor | None) -> None:
@@ -111,5 +111,5 @@ def launch(out: Tensor, x: Tensor, grad: Tensor | None) -> None:
     third = x if grad is None else grad
     aligned = (out.data_ptr() | x.data_ptr() | third.data_ptr()) % VECTOR_BYTES == 0
     strides = out.stride(), x.stride(), third.stride()
-    programs, sizes, constants = _plan(x.shape, strides, x.dtype.itemsize, aligned)
-    relu_tiles(programs, out, x, grad, *sizes, **constants)
+    programs, count, variant = _plan(x.shape, strides, x.dtype.itemsize, aligned)
+    variant.launch(programs, (out, x, grad, count))

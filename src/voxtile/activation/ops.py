@@ -64,7 +64,8 @@ def _allocate(*tensors: Tensor) -> Tensor:
 
 
 def _backward(ctx: Any, grad: Tensor) -> Tensor:
-    return GRADIENT(grad, *ctx.saved_tensors)
+    (result,) = ctx.saved_tensors
+    return GRADIENT(grad, result.detach())  # it only selects, so no gradient flows back to it
 
 
 RELU = Operator(

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from voxtile.padding import paths
 from voxtile.padding.fill import Number
+from voxtile.padding.geometry import fold_layout, pad_layout
 from voxtile.runtime.operator import Operator
 
 
@@ -21,12 +22,12 @@ def _allocate_padded(
     history_axis: int,
 ) -> Tensor:
     length = 0 if history is None else history.shape[history_axis]
-    layout = paths.pad_layout(x.shape, x.stride(), amounts, modes, length, history_axis)
+    layout = pad_layout(x.shape, x.stride(), amounts, modes, length, history_axis)
     return x.new_empty_strided(layout.shape, layout.strides)
 
 
 def _allocate_folded(grad: Tensor, amounts: Sequence[int], modes: Sequence[str]) -> Tensor:
-    layout = paths.fold_layout(grad.shape, grad.stride(), amounts, modes)
+    layout = fold_layout(grad.shape, grad.stride(), amounts, modes)
     return grad.new_empty_strided(layout.shape, layout.strides)
 
 

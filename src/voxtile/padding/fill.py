@@ -40,7 +40,7 @@ def _element(value: Number, dtype: torch.dtype) -> Tensor:
 
 
 @lru_cache(maxsize=256)
-def _bits(value: Number, dtype: torch.dtype, _spelling: str) -> int:
+def _bits(value: Number, dtype: torch.dtype, _spelling: object) -> int:
     # Tracers and transforms must not see these tensors.
     with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
         element = _element(value, dtype)
@@ -49,7 +49,7 @@ def _bits(value: Number, dtype: torch.dtype, _spelling: str) -> int:
 
 def fill_bits(value: Number, dtype: torch.dtype) -> int:
     """The value's bits as a signed integer, or 0 for complex128, which has too many."""
-    return _bits(value, dtype, repr(value))  # 0.0 and -0.0 are equal as keys
+    return _bits(value, dtype, type(value) is int or repr(value))  # as keys, 0.0 equals -0.0
 
 
 def fill_tensor(value: Tensor, x: Tensor) -> Tensor:

@@ -62,9 +62,7 @@ class Axis(NamedTuple):
         if self.mode == "circular":
             start = before - self.before
             return Borders(start + after, start + self.kept - before, periods, periods)
-        sweep = self.period // 2
-        copies = min(2 * periods, 1 + ceil_div(before, sweep) + ceil_div(after, sweep))
-        return Borders(before + 1, self.length - 1 - after, copies, copies)
+        return Borders(before + 1, self.length - 1 - after, 2 * periods, 2 * periods)
 
     def simplified(self) -> "Axis":
         """The same rule in its plainest mode, with no crop much longer than the input."""
@@ -146,3 +144,34 @@ def dense_strides(shape: Sequence[int], order: Sequence[int]) -> list[int]:
         strides[axis] = step
         step = step * (shape[axis] if shape[axis] != 0 else 1)
     return strides
+
+
+class Layout(NamedTuple):
+    """The result of a call."""
+
+    shape: list[int]
+    strides: list[int]
+    order: list[int]
+    axes: list[Axis]
+
+
+def pad_layout(
+    shape: Sequence[int],
+    strides: Sequence[int],
+    amounts: Sequence[int],
+    modes: Sequence[str],
+    history_length: int,
+    history_axis: int,
+) -> Layout:
+    joined = list(shape)
+    joined[history_axis] += history_length
+    axes, order = checked_axes(joined, amounts, modes), memory_order(shape, strides)
+    sizes = [axis.size for axis in axes]
+    return Layout(sizes, dense_strides(sizes, order), order, axes)
+
+
+def fold_layout(
+    shape: Sequence[int], strides: Sequence[int], amounts: Sequence[int], modes: Sequence[str]
+) -> Layout:
+    sizes, order = changed_shape(shape, amounts, -1), memory_order(shape, strides)
+    return Layout(sizes, dense_strides(sizes, order), order, checked_axes(sizes, amounts, modes))

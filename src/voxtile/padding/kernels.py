@@ -16,24 +16,23 @@ PLAIN, CONSTANT, REPLICATE, MIRROR, CIRCULAR = (tl.constexpr(int(rule)) for rule
 
 
 @triton.jit
-def _place_tiles(
+def _place_tile(
     walk: tl.tuple,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     HAS_ROWS: tl.constexpr,
     LONG: tl.constexpr,
 ) -> tl.tuple:
-    """This program's tiles lie below each other: their first column, and a range of top rows."""
+    """The top row and the first column of this program's tile."""
     program = tl.program_id(0).to(tl.int64 if LONG else tl.int32)
     if HAS_ROWS:
         down, across = divide(program, walk.tiles_in_a_row)
-        top = down + (down & -walk.spacing) * (walk.height - 1)
-        end = tl.minimum(top + walk.height * walk.spacing, walk.rows)
+        top = down + (down & -walk.spacing) * (ROWS - 1)
         # Starting this much earlier aligns the tile's part of every row.
         skew = (top & walk.grain - 1) * (walk.columns & walk.grain - 1) & walk.grain - 1
-        return across * COLUMNS - skew, top, end, ROWS * walk.spacing
+        return top, across * COLUMNS - skew
     else:
-        return program * COLUMNS, 0, 1, 1
+        return program * 0, program * COLUMNS
 
 
 @triton.jit
@@ -45,11 +44,14 @@ def _elements(
     COLUMNS: tl.constexpr,
     OWN: tl.constexpr,
 ) -> tl.tuple:
-    """The row and column of each element of a tile. A thread gets OWN adjacent columns."""
+    """The row and column of each element of a tile, in the order in which threads get them."""
     element = tl.arange(0, ROWS * COLUMNS)
-    lanes: tl.constexpr = COLUMNS // OWN
-    column = first + (element % lanes * OWN + element // lanes % OWN)
-    return top + element // COLUMNS * walk.spacing if ROWS > 1 else top, column
+    if OWN == 0:
+        return top + element % ROWS * walk.spacing, first + element // ROWS
+    else:
+        lanes: tl.constexpr = COLUMNS // OWN
+        column = first + (element % lanes * OWN + element // lanes % OWN)
+        return top + element // COLUMNS * walk.spacing if ROWS > 1 else top, column
 
 
 @triton.jit
@@ -136,7 +138,12 @@ def _store(
         addresses = target + column.to(tl.int64) * RUN + tl.arange(0, RUN)[None, :]
         tl.store(addresses, values, column < walk.columns)
     else:
-        values = values.reshape(ROWS, OWN, COLUMNS // OWN).permute(0, 2, 1).reshape(ROWS, COLUMNS)
+        if OWN == 0:
+            values = values.reshape(COLUMNS, ROWS).permute(1, 0)
+        else:
+            values = (
+                values.reshape(ROWS, OWN, COLUMNS // OWN).permute(0, 2, 1).reshape(ROWS, COLUMNS)
+            )
         down, step = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
         start = top.to(tl.int64) * walk.columns + first
         pitch = walk.spacing.to(tl.int64) * walk.columns
@@ -164,9 +171,9 @@ def _source_index(index: tl.tensor, axis: tl.tuple, RULE: tl.constexpr) -> tl.tu
     elif RULE == REPLICATE:
         index = tl.minimum(tl.maximum(index - axis.before, 0), axis.length - 1)
     elif RULE != PLAIN:
-        _, index = divide(index + axis.phase, axis.period)
+        _, index = divide(index + axis.cycle.phase, axis.cycle.period)
         if RULE == MIRROR:
-            index = tl.minimum(index, axis.turn - index)
+            index = tl.minimum(index, axis.cycle.turn - index)
         else:
             index -= tl.minimum(axis.before, 0)
     return index, shown
@@ -192,80 +199,84 @@ def pad_tiles(
     RAGGED: tl.constexpr,
     LONG: tl.constexpr,
 ) -> None:
-    first, start, end, pitch = _place_tiles(walk, ROWS, COLUMNS, len(axes) > COLUMN_AXES, LONG)
-    for top_row in range(start, end, pitch):
-        top = tl.cast(top_row, first.dtype)
-        row, column = _elements(top, first, walk, ROWS, COLUMNS, OWN)
-        indices, exists = _target_indices(row, column, walk, axes, COLUMN_AXES, RAGGED)
-        in_x = _origin(row, column)
-        in_history = in_x
-        for a in tl.static_range(len(axes)):
-            index, shown = _source_index(indices[a], axes[a], RULES[a])
-            own, in_reach = index, shown
-            if a == JOINED:
-                own = index - walk.history_length
-                shown, in_reach = shown & (own >= 0), shown & (own < 0)
-                earlier = own < 0
-            in_x = _advance(in_x, own, axes[a].stride, shown, a >= COLUMN_AXES)
-            in_history = _advance(
-                in_history, index, axes[a].history_stride, in_reach, a >= COLUMN_AXES
-            )
+    top, first = _place_tile(walk, ROWS, COLUMNS, len(axes) > COLUMN_AXES, LONG)
+    row, column = _elements(top, first, walk, ROWS, COLUMNS, OWN)
+    indices, exists = _target_indices(row, column, walk, axes, COLUMN_AXES, RAGGED)
+    in_x = _origin(row, column)
+    in_history = in_x
+    for a in tl.static_range(len(axes)):
+        index, shown = _source_index(indices[a], axes[a], RULES[a])
+        own, in_reach = index, shown
+        if a == JOINED:
+            own = index - walk.history_length
+            shown, in_reach = shown & (own >= 0), shown & (own < 0)
+            earlier = own < 0
+        in_x = _advance(in_x, own, axes[a].stride, shown, a >= COLUMN_AXES)
+        in_history = _advance(in_history, index, axes[a].history_stride, in_reach, a >= COLUMN_AXES)
 
-        element: tl.constexpr = out.dtype.element_ty
-        if fill is None:
-            word: tl.constexpr = tl.core.get_int_dtype(element.primitive_bitwidth, signed=True)
-            other = fill_bits.to(word).to(element, bitcast=True)
-        else:
-            other = tl.load(fill)
-        values = _load(x, in_x, exists, other, RUN)
-        if history is not None:
-            if RUN > 1:
-                earlier = earlier[:, None]
-            values = tl.where(earlier, _load(history, in_history, exists, other, RUN), values)
-        _store(out, values, top, first, walk, ROWS, COLUMNS, STORE, OWN, RUN, RAGGED)
+    element: tl.constexpr = out.dtype.element_ty
+    if fill is None:
+        word: tl.constexpr = tl.core.get_int_dtype(element.primitive_bitwidth, signed=True)
+        other = fill_bits.to(word).to(element, bitcast=True)
+    else:
+        other = tl.load(fill)
+    values = _load(x, in_x, exists, other, RUN)
+    if history is not None:
+        if RUN > 1:
+            earlier = earlier[:, None]
+        values = tl.where(earlier, _load(history, in_history, exists, other, RUN), values)
+    _store(out, values, top, first, walk, ROWS, COLUMNS, STORE, OWN, RUN, RAGGED)
+
+
+@triton.jit
+def _first_at(phase: tl.tensor, least: tl.tensor, axis: tl.tuple) -> tl.tensor:
+    """The first output index at a phase, or the end unless least <= phase < period."""
+    period = axis.cycle.period.value
+    first = phase - axis.cycle.phase + tl.where(phase < axis.cycle.phase, period, 0)
+    return tl.where((phase >= least) & (phase < period), first, axis.padded)
 
 
 @triton.jit
 def _copies(index: tl.tensor, axis: tl.tuple, RULE: tl.constexpr) -> tl.tuple:
-    """The output indices that show an input index: the first, the step to the second, the leap to
-    the third, after which the pattern repeats, and where they end."""
-    period, end = axis.period.value, axis.padded
-    first, step, leap = index, 0, 0
+    """The output indices that show an input index: the first, its first mirror image, and the end.
+
+    Further copies follow each a period apart. A first one at the end means that there is none.
+    """
+    first, image, end = index, index, axis.padded
     if RULE == CONSTANT:
         first = tl.where(index + axis.before < 0, end, index + axis.before)
     elif RULE == REPLICATE:
         first = tl.where(index == 0, 0, tl.maximum(index + axis.before, 0))
         end = tl.where(index == axis.length - 1, end, tl.minimum(index + axis.before + 1, end))
-        step, leap = 1, 2
-    elif RULE != PLAIN:
-        if RULE == CIRCULAR:
-            index += tl.minimum(axis.before, 0)
-            first = index - axis.phase + tl.where(index < axis.phase, period, 0)
-            first = tl.where((index >= 0) & (index < period), first, end)
-            step, leap = period, 2 * period
-        else:
-            rising, falling = index - axis.phase, axis.turn - index - axis.phase
-            rising += tl.where(rising < 0, period, 0)
-            falling += tl.where(falling < 0, period, 0)
-            first, step = tl.minimum(rising, falling), tl.abs(rising - falling)
-            step = tl.where(step == 0, period, step)  # an edge that is its own mirror image
-            leap = tl.where(step == period, 2 * period, period)
-    return first, step, leap, end
+    elif RULE == CIRCULAR:
+        first = _first_at(index + tl.minimum(axis.before, 0), 0, axis)
+    elif RULE == MIRROR:
+        first = _first_at(index, 0, axis)
+        image = _first_at(axis.cycle.turn - index, axis.length, axis)
+    return first, image, end
 
 
 @triton.jit
 def _most_copies(
-    low: tl.tensor, high: tl.tensor, axes: tl.tuple, FIRST: tl.constexpr, END: tl.constexpr
+    low: tl.tensor,
+    high: tl.tensor,
+    axes: tl.tuple,
+    RULES: tl.constexpr,
+    FIRST: tl.constexpr,
+    END: tl.constexpr,
 ) -> tl.tuple:
     """For each of axes[FIRST:END], the most copies of any element from flat index low to high."""
     counts = ()  # type: tl.tuple
     for a in tl.static_range(FIRST, END):
         low, least = divide(low, axes[a].size)
         high, most = divide(high, axes[a].size)
-        borders = axes[a].borders
-        at_head = tl.where((low != high) | (least < borders.head), borders.head_copies, 1)
-        at_tail = tl.where((low != high) | (most >= borders.tail), borders.tail_copies, 1)
-        counts += (tl.maximum(at_head, at_tail),)
+        if RULES[a] < REPLICATE:
+            counts += (tl.full((), 1, tl.int32),)
+        else:
+            borders = axes[a].borders
+            at_head = tl.where((low != high) | (least < borders.head), borders.head_copies, 1)
+            at_tail = tl.where((low != high) | (most >= borders.tail), borders.tail_copies, 1)
+            counts += (tl.maximum(at_head, at_tail),)
     return counts
 
 
@@ -286,9 +297,17 @@ def _add_copies(
     if AXIS < 0:
         total += _load(grad, cursor, exists, 0.0, RUN).to(total.dtype)
     else:
-        first, step, leap, end = copies[AXIS][0]
+        first, image, end = copies[AXIS][0]
         for copy in range(copies[AXIS][1]):
-            index = first + (copy >> 1) * leap + (copy & 1) * step
+            if RULES[AXIS] == MIRROR:
+                index = (
+                    tl.where(copy & 1 == 0, first, image)
+                    + (copy >> 1) * axes[AXIS].cycle.period.value
+                )
+            elif RULES[AXIS] == CIRCULAR:
+                index = first + copy * axes[AXIS].cycle.period.value
+            else:
+                index = first + copy
             shown = index == index if RULES[AXIS] == PLAIN else index < end
             inner = _advance(cursor, index, axes[AXIS].stride, shown, AXIS >= COLUMN_AXES)
             total = _add_copies(
@@ -313,24 +332,21 @@ def fold_tiles(
     RAGGED: tl.constexpr,
     LONG: tl.constexpr,
 ) -> None:
-    first, start, end, pitch = _place_tiles(walk, ROWS, COLUMNS, len(axes) > COLUMN_AXES, LONG)
-    across = _most_copies(tl.maximum(first, 0), first + COLUMNS - 1, axes, 0, COLUMN_AXES)
-    for top_row in range(start, end, pitch):
-        top = tl.cast(top_row, first.dtype)
-        row, column = _elements(top, first, walk, ROWS, COLUMNS, OWN)
-        indices, exists = _target_indices(row, column, walk, axes, COLUMN_AXES, RAGGED)
-        counts = across + _most_copies(
-            top, top + (ROWS - 1) * walk.spacing, axes, COLUMN_AXES, len(axes)
-        )
-        copies = ()  # type: tl.tuple
-        for a in tl.static_range(len(axes)):
-            count = counts[a] if RULES[a] >= REPLICATE else 1
-            copies += ((_copies(indices[a], axes[a], RULES[a]), count),)
-        element: tl.constexpr = out.dtype.element_ty
-        shape: tl.constexpr = (COLUMNS, RUN) if RUN > 1 else (ROWS * COLUMNS,)
-        total = tl.zeros(shape, tl.float64 if element == tl.float64 else tl.float32)
-        cursor = _origin(row, column)
-        total = _add_copies(
-            total, grad, cursor, exists, copies, axes, len(axes) - 1, RULES, COLUMN_AXES, RUN
-        )
-        _store(out, total.to(element), top, first, walk, ROWS, COLUMNS, STORE, OWN, RUN, RAGGED)
+    top, first = _place_tile(walk, ROWS, COLUMNS, len(axes) > COLUMN_AXES, LONG)
+    row, column = _elements(top, first, walk, ROWS, COLUMNS, OWN)
+    indices, exists = _target_indices(row, column, walk, axes, COLUMN_AXES, RAGGED)
+    counts = _most_copies(tl.maximum(first, 0), first + COLUMNS - 1, axes, RULES, 0, COLUMN_AXES)
+    counts += _most_copies(
+        top, top + (ROWS - 1) * walk.spacing, axes, RULES, COLUMN_AXES, len(axes)
+    )
+    copies = ()  # type: tl.tuple
+    for a in tl.static_range(len(axes)):
+        copies += ((_copies(indices[a], axes[a], RULES[a]), counts[a]),)
+    element: tl.constexpr = out.dtype.element_ty
+    shape: tl.constexpr = (COLUMNS, RUN) if RUN > 1 else (ROWS * COLUMNS,)
+    total = tl.zeros(shape, tl.float64 if element == tl.float64 else tl.float32)
+    cursor = _origin(row, column)
+    total = _add_copies(
+        total, grad, cursor, exists, copies, axes, len(axes) - 1, RULES, COLUMN_AXES, RUN
+    )
+    _store(out, total.to(element), top, first, walk, ROWS, COLUMNS, STORE, OWN, RUN, RAGGED)

@@ -1,105 +1,19 @@
 """Run a pad or its gradient on the path that suits it. Amounts and modes start at the last axis."""
 
-import math
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from voxtile.dtypes import COMMON, WORDS
-from voxtile.padding import portable, tiling
+from voxtile.padding import portable
 from voxtile.padding.fill import Number, fill_bits
-from voxtile.padding.geometry import (
-    Axis,
-    changed_shape,
-    checked_axes,
-    dense_strides,
-    memory_order,
-    suits_pytorch,
-)
+from voxtile.padding.geometry import fold_layout, pad_layout, suits_pytorch
+from voxtile.padding.launches import Shape, fold_launch, pad_launch
 from voxtile.runtime import device
 from voxtile.runtime.indexing import VECTOR_BYTES
-
-Shape = tuple[int, ...]
-
-
-class Layout(NamedTuple):
-    """The result of a call."""
-
-    shape: list[int]
-    strides: list[int]
-    order: list[int]
-    axes: list[Axis]
-
-
-def pad_layout(
-    shape: Sequence[int],
-    strides: Sequence[int],
-    amounts: Sequence[int],
-    modes: Sequence[str],
-    history_length: int,
-    history_axis: int,
-) -> Layout:
-    joined = list(shape)
-    joined[history_axis] += history_length
-    axes, order = checked_axes(joined, amounts, modes), memory_order(shape, strides)
-    sizes = [axis.size for axis in axes]
-    return Layout(sizes, dense_strides(sizes, order), order, axes)
-
-
-def fold_layout(
-    shape: Sequence[int], strides: Sequence[int], amounts: Sequence[int], modes: Sequence[str]
-) -> Layout:
-    sizes, order = changed_shape(shape, amounts, -1), memory_order(shape, strides)
-    return Layout(sizes, dense_strides(sizes, order), order, checked_axes(sizes, amounts, modes))
-
-
-@lru_cache(maxsize=1024)
-def _pad_launch(
-    shape: Shape,
-    strides: Shape,
-    itemsize: int,
-    aligned: bool,
-    amounts: Shape,
-    modes: tuple[str, ...],
-    history: tuple[int, int, Shape] | None,
-) -> tuple[Layout, Any, tiling.Plan | None]:
-    from voxtile.padding.kernels import pad_tiles  # imports Triton
-
-    length, joined, history_strides = history or (0, -1, (0,) * len(shape))
-    layout = pad_layout(shape, strides, amounts, modes, length, joined)
-    if 0 in layout.shape or 0 in shape or itemsize not in WORDS:
-        return layout, None, None
-    sources = [
-        tiling.Source(layout.axes[a].simplified(), strides[a], history_strides[a], a == joined)
-        for a in layout.order
-    ]
-    return layout, pad_tiles, tiling.plan(sources, itemsize, aligned, length, backward=False)
-
-
-@lru_cache(maxsize=1024)
-def _fold_launch(
-    shape: Shape,
-    strides: Shape,
-    dtype: torch.dtype,
-    aligned: bool,
-    amounts: Shape,
-    modes: tuple[str, ...],
-) -> tuple[Layout, Any, tiling.Plan | None]:
-    from voxtile.padding.kernels import fold_tiles  # imports Triton
-
-    layout = fold_layout(shape, strides, amounts, modes)
-    sources = [tiling.Source(layout.axes[a].simplified(), strides[a]) for a in layout.order]
-    if 0 in layout.shape or 0 in shape or dtype not in COMMON:
-        return layout, None, None
-    # One thread adds all copies of a corner. Past this, the portable path's halving is quicker.
-    if math.prod(max(source.axis.borders[2:]) for source in sources) > 512 + (
-        math.prod(shape) >> 16
-    ):
-        return layout, None, None
-    return layout, fold_tiles, tiling.plan(sources, dtype.itemsize, aligned, 0, backward=True)
 
 
 @lru_cache(maxsize=1024)
@@ -129,20 +43,20 @@ def pad(
 ) -> Tensor:
     if device.kernel_chip(x.device) is not None:
         dtype, addresses, joined = x.dtype, x.data_ptr(), None
-        if history is not None and history.numel() == 0:
+        if history is not None and history.shape[history_axis] == 0:
             history = None
         if history is not None:
             addresses |= history.data_ptr()
             joined = history.shape[history_axis], history_axis, history.stride()
         aligned = addresses % VECTOR_BYTES == 0
-        layout, kernel, plan = _pad_launch(
-            x.shape, x.stride(), dtype.itemsize, aligned, tuple(amounts), tuple(modes), joined
+        launch = pad_launch(
+            x.shape, x.stride(), dtype, aligned, tuple(amounts), tuple(modes), joined
         )
-        if plan is not None:
+        if launch is not None:
             bits = fill_bits(value, dtype)
-            out = x.new_empty_strided(layout.shape, layout.strides)
+            out = x.new_empty_strided(launch.shape, launch.strides)
             tensors = (out, x, history, fill) if dtype in COMMON else _words(out, x, history, fill)
-            kernel(plan.programs, *tensors, bits, plan.walk, plan.axes, **plan.constants)
+            launch.variant.launch(launch.programs, (*tensors, bits))
             return out
     elif x.is_cpu and history is None and fill is None and x.dtype in COMMON:
         strides = _strides_if_pytorch_serves(x.shape, x.stride(), tuple(amounts), tuple(modes))
@@ -188,12 +102,12 @@ def fold(grad: Tensor, amounts: Sequence[int], modes: Sequence[str]) -> Tensor:
         return pad(grad, None, None, 0, [-amount for amount in amounts], modes, 0)
     if device.kernel_chip(grad.device) is not None:
         aligned = grad.data_ptr() % VECTOR_BYTES == 0
-        layout, kernel, plan = _fold_launch(
+        launch = fold_launch(
             grad.shape, grad.stride(), grad.dtype, aligned, tuple(amounts), tuple(modes)
         )
-        if plan is not None:
-            out = grad.new_empty_strided(layout.shape, layout.strides)
-            kernel(plan.programs, out, grad, plan.walk, plan.axes, **plan.constants)
+        if launch is not None:
+            out = grad.new_empty_strided(launch.shape, launch.strides)
+            launch.variant.launch(launch.programs, (out, grad))
             return out
     return portable_fold(grad, amounts, modes)
 

@@ -19,31 +19,28 @@ class Config(NamedTuple):
     rows: int
     columns: int
     store: int  # columns that a thread stores at once
-    own: int  # adjacent columns that a thread loads
+    own: int  # adjacent columns that a thread loads, or 0 if adjacent threads load adjacent rows
     warps: int
+    registers: int | None = None
 
 
 def config(kind: str, itemsize: int, backward: bool) -> Config:
-    """The tile for whole "vectors", for several "rows", or for one "flat" range of elements."""
     if kind == "vectors":
         return Config(1, 128, 1, 1, 2)
-    if kind == "rows":
-        return (
-            Config(8, 256, 4, 4, 2)
-            if backward
-            else Config(4, 512, 8, 8, 2)
-            if itemsize < 4
-            else Config(4, 256, 4, 4, 2)
-        )
-    return Config(1, 1024, 8, 8, 4) if itemsize < 4 else Config(1, 512, 4, 4, 4)
+    if kind == "turned":
+        return Config(32, 64, 1, 0, 4)
+    if kind == "flat":
+        return Config(1, 2048, 4, 4, 4)
+    if kind == "small":
+        return Config(1, 512, 4, 4, 4)
+    if backward:
+        return Config(8, 256, 4, 4, 2, 128)
+    return Config(4, 512, 8, 8, 2) if itemsize < 8 else Config(4, 256, 4, 4, 2)
 
 
 SECTOR_BYTES = 32
 LEAST_ELEMENTS_FOR_ROWS = 2**20  # smaller targets need all the programs they can get
 LEAST_TILES_IN_A_ROW = 16
-MOST_TILES_IN_A_PROGRAM = 4
-LEAST_PROGRAMS = 2**14
-ROW_BIAS = 0.1
 
 
 class Source(NamedTuple):
@@ -66,6 +63,12 @@ class Source(NamedTuple):
         )
 
 
+class Cycle(NamedTuple):
+    period: Divisor
+    phase: int  # where in a period the output starts
+    turn: int  # a mirror shows input index i at phases i and turn - i
+
+
 class KernelAxis(NamedTuple):
     size: Divisor  # of the target
     stride: int
@@ -73,10 +76,9 @@ class KernelAxis(NamedTuple):
     length: int
     before: int
     padded: int
-    period: Divisor
-    phase: int  # where in a period the output starts
-    turn: int  # a mirror shows input index i at phases i and turn - i
-    borders: Borders
+    # Each integer adds to a launch's host time, so these are 0 where the rule needs none.
+    cycle: Cycle | int
+    borders: Borders | int
 
 
 class Walk(NamedTuple):
@@ -87,7 +89,6 @@ class Walk(NamedTuple):
     # Rows that lie `spacing` apart start at the same place within `grain` elements.
     grain: int
     spacing: int
-    height: int  # rows that one program covers
     history_length: int
 
 
@@ -126,56 +127,83 @@ def _in_vectors(sources: list[Source], run: int, has_history: bool) -> list[Sour
     return [Source(Axis(mode, *(e // run for e in extents)), stride, history_stride), *outer]
 
 
-def _spacing(columns: int, grain: int) -> int:
-    return grain // math.gcd(columns, grain)
+class _Split(NamedTuple):
+    tile: Config
+    column_axes: int
+    fold: int = 0  # if not 0, this much of the outermost axis goes into each row
 
 
-def _usage(rows: int, columns: int, tile: Config, grain: int) -> float:
+def _spacing(columns: int, grain: int, tile: Config) -> int:
+    return grain // math.gcd(columns, grain) if tile.rows > 1 else 1
+
+
+def _tiles_in_a_row(columns: int, grain: int, tile: Config) -> int:
+    return ceil_div(columns + grain - math.gcd(columns, grain), tile.columns)
+
+
+def _programs(rows: int, columns: int, grain: int, tile: Config) -> int:
+    spacing = _spacing(columns, grain, tile)
+    return ceil_div(rows, tile.rows * spacing) * spacing * _tiles_in_a_row(columns, grain, tile)
+
+
+def _usage(rows: int, columns: int, grain: int, tile: Config) -> float:
     """The share of the tiles' elements that lie in the target."""
-    group = tile.rows * _spacing(columns, grain)
-    tiles = ceil_div(columns + grain - math.gcd(columns, grain), tile.columns)
-    return rows * columns / (ceil_div(rows, group) * group * tiles * tile.columns)
+    return rows * columns / (_programs(rows, columns, grain, tile) * tile.rows * tile.columns)
 
 
-def _long_row_axes(sizes: list[int], tile: Config) -> int:
-    """The fewest axes that make rows of many tiles."""
-    wanted = LEAST_TILES_IN_A_ROW * tile.columns
-    return next((n for n in range(1, len(sizes)) if math.prod(sizes[:n]) >= wanted), len(sizes))
+def _split(sources: list[Source], sizes: list[int], itemsize: int, backward: bool) -> _Split:
+    """The tile for elements that are loaded one by one, and which axes number its columns."""
+    if math.prod(sizes) < LEAST_ELEMENTS_FOR_ROWS:
+        return _Split(config("small", itemsize, backward), len(sizes))
+    if sources[0].stride * itemsize >= SECTOR_BYTES:  # a transposed view
+        for count, source in enumerate(sources):
+            if source.stride == 1 and sizes[count] >= 16:
+                return _Split(config("turned", itemsize, backward), count)
 
+    tile, single = config("rows", itemsize, backward), config("flat", itemsize, backward)
+    inner = math.prod(sizes[:-1])
+    if inner < LEAST_TILES_IN_A_ROW * tile.columns and len(sizes) > 1:
+        folds = ceil_div(LEAST_TILES_IN_A_ROW * tile.columns, inner * SECTOR_BYTES)
+        return _Split(tile, len(sizes), folds * SECTOR_BYTES)
 
-def _column_axes(sources: list[Source], sizes: list[int], tile: Config, backward: bool) -> int:
-    """How many axes should number the columns, or 0 if tiles of one row would be faster."""
-    single_row_axes = _long_row_axes(sizes, config("flat", 2, backward))
-    best, best_worth = 0, (0.8 if backward else 1.5) / single_row_axes
+    # Tiles of one row work out every axis of a row for each element, so they suit few axes.
+    wanted = LEAST_TILES_IN_A_ROW * single.columns
+    few = next((n for n in range(1, len(sizes)) if math.prod(sizes[:n]) >= wanted), len(sizes))
+    best, least_worth = _Split(single, few), (0.8 if backward else 1.5) / few
     for count in range(len(sizes) - 1, 0, -1):
         columns = math.prod(sizes[:count])
-        worth = _usage(math.prod(sizes[count:]), columns, tile, tile.store)
+        worth = _usage(math.prod(sizes[count:]), columns, tile.store, tile)
         if backward and not sources[count].axis.is_plain:  # a border row holds up its whole tile
-            size, span = sizes[count], tile.rows * _spacing(columns, tile.store)
+            size, span = sizes[count], tile.rows * _spacing(columns, tile.store, tile)
             worth *= (size + 2) / (size + min(size, span))
-        if worth > best_worth + (ROW_BIAS if best else 0):
-            best, best_worth = count, worth
+        if worth > least_worth:
+            best, least_worth = _Split(tile, count), worth + 0.1  # each choice is one more compile
     return best
 
 
-def _kernel_axis(source: Source, size: int, long: bool) -> KernelAxis:
-    axis, period = source.axis, source.axis.period
-    phase = -(max(axis.before, 0) if axis.mode == "circular" else axis.before) % period
-    turn = period - (axis.mode == "symmetric")
-    extents = axis.length, axis.before, axis.size
-    return KernelAxis(
-        divisor(size, long),
-        *source[1:3],
-        *extents,
-        divisor(period, long),
-        phase,
-        turn,
-        axis.borders,
+def _rule(axis: Axis) -> Rule:
+    return Rule["plain" if axis.is_plain else "mirror" if axis.mirrors else axis.mode]
+
+
+def _kernel_axis(source: Source, size: int, long: bool, backward: bool) -> KernelAxis:
+    axis = source.axis
+    cycle: Cycle | int = 0
+    if _rule(axis) >= Rule.mirror:
+        phase = -(axis.before if axis.mirrors else max(axis.before, 0)) % axis.period
+        cycle = Cycle(divisor(axis.period, long), phase, axis.period - (axis.mode == "symmetric"))
+    borders = axis.borders if backward and _rule(axis) >= Rule.replicate else 0
+    strides, extents = source[1:3], (axis.length, axis.before, axis.size)
+    return KernelAxis(divisor(size, long), *strides, *extents, cycle, borders)
+
+
+def _needs_int64(sources: list[Source], column_axes: int, backward: bool) -> bool:
+    """Row offsets are always int64, but indices and column offsets only where they must be."""
+    reach = sum(
+        (source.axis.size if backward else source.axis.length) * max(source[1:3])
+        for source in sources[:column_axes]
     )
-
-
-def _rule(axis: Axis) -> int:
-    return int(Rule["plain" if axis.is_plain else "mirror" if axis.mirrors else axis.mode])
+    extents = (max(s.axis.size, s.axis.period, s.axis.length, *s[1:3]) for s in sources)
+    return max(reach, *extents) >= INT32_LIMIT
 
 
 def plan(
@@ -187,59 +215,42 @@ def plan(
     sources, run = (vectors, run) if vectors else (sources, 1)
     sizes = [source.axis.length if backward else source.axis.size for source in sources]
     total = math.prod(sizes)
-
-    column_axes, tile, ragged = 0, config("rows", itemsize, backward), False
-    if not vectors and total >= LEAST_ELEMENTS_FOR_ROWS:
-        inner, wanted = total // sizes[-1], LEAST_TILES_IN_A_ROW * tile.columns
-        if inner < wanted:  # join several short rows into one
-            fold = ceil_div(wanted, inner * SECTOR_BYTES) * SECTOR_BYTES
-            _, stride, history_stride, _ = sources[-1]
-            sizes[-1:] = fold, ceil_div(sizes[-1], fold)
-            sources.append(
-                Source(Axis("constant", sizes[-1]), stride * fold, history_stride * fold)
-            )
-            column_axes, ragged = len(sizes) - 1, True
-        else:
-            column_axes = _column_axes(sources, sizes, tile, backward)
-    if not column_axes:
-        column_axes, tile = len(sizes), config("vectors" if vectors else "flat", itemsize, backward)
-        if not vectors and total >= LEAST_ELEMENTS_FOR_ROWS:
-            column_axes = _long_row_axes(sizes, tile)
+    if vectors:
+        tile, column_axes, fold = _Split(config("vectors", itemsize, backward), len(sizes))
+    else:
+        tile, column_axes, fold = _split(sources, sizes, itemsize, backward)
+    if fold:
+        _, stride, history_stride, _ = sources[-1]
+        sizes[-1:] = fold, ceil_div(sizes[-1], fold)
+        sources.append(Source(Axis("constant", sizes[-1]), stride * fold, history_stride * fold))
     rows, columns = math.prod(sizes[column_axes:]), math.prod(sizes[:column_axes])
+    long = max(rows, columns) >= INT32_LIMIT or _needs_int64(sources, column_axes, backward)
 
-    grain = SECTOR_BYTES // itemsize if column_axes < len(sizes) else 1
-    while grain > tile.store and _usage(rows, columns, tile, grain) < 0.9:
+    # Stores that fill whole sectors gain 3%, if the rows can be grouped for it.
+    grain = max(SECTOR_BYTES // itemsize, tile.store) if rows > 1 and tile.own else tile.store
+    while grain > tile.store and _usage(rows, columns, grain, tile) < 0.9:
         grain //= 2
-    spacing = _spacing(columns, grain)
-    across = ceil_div(columns + grain - math.gcd(columns, grain), tile.columns)
-    stacked = total // (tile.rows * tile.columns * LEAST_PROGRAMS)
-    height = tile.rows * (min(max(stacked, 1), MOST_TILES_IN_A_PROGRAM) if tile.rows > 1 else 1)
-    reaches = [
-        (source.axis.size if backward else source.axis.length) * max(source[1:3])
-        for source in sources[:column_axes]
-    ]
-    extents = [max(s.axis.size, s.axis.period, s.axis.length, *s[1:3]) for s in sources]
-    long = max(rows, columns, sum(reaches), *extents) >= INT32_LIMIT
-
-    last_columns = total - (rows - 1) * columns
-    steps = divisor(across, long), grain, spacing, height
+    across = divisor(_tiles_in_a_row(columns, grain, tile), long)
+    steps = across, grain, _spacing(columns, grain, tile)
     constants = {
-        "RULES": tuple(_rule(source.axis) for source in sources),
+        "RULES": tuple(int(_rule(source.axis)) for source in sources),
         "COLUMN_AXES": column_axes,
         "ROWS": tile.rows,
         "COLUMNS": tile.columns,
         "STORE": tile.store,
         "OWN": tile.own,
         "RUN": run,
-        "RAGGED": ragged,
+        "RAGGED": fold > 0,
         "LONG": long,
         "num_warps": tile.warps,
     }
+    if tile.registers:
+        constants["maxnreg"] = tile.registers
     if not backward:
         constants["JOINED"] = next((i for i, source in enumerate(sources) if source.joined), -1)
     return Plan(
-        across * ceil_div(rows, height * spacing) * spacing,
-        Walk(rows, columns, last_columns, *steps, history_length),
-        tuple(_kernel_axis(*axis, long) for axis in zip(sources, sizes, strict=True)),
+        _programs(rows, columns, grain, tile),
+        Walk(rows, columns, total - (rows - 1) * columns, *steps, history_length),
+        tuple(_kernel_axis(*axis, long, backward) for axis in zip(sources, sizes, strict=True)),
         constants,
     )

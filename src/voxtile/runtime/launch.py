@@ -8,10 +8,11 @@ import torch
 import triton
 import triton.language as tl
 
-Argument = torch.Tensor | int | tuple[Any, ...] | None
+Argument = torch.Tensor | int | None
+Sizes = int | tuple["Sizes", ...]
 
 
-def _stand_in(sizes: Any, long: bool) -> Any:
+def _stand_in(sizes: Sizes, long: bool) -> Any:
     """`sizes` with each integer replaced by one that Triton finds nothing special about."""
     if not isinstance(sizes, tuple):
         return 2**32 + 3 if long else 3
@@ -19,13 +20,16 @@ def _stand_in(sizes: Any, long: bool) -> Any:
     return type(sizes)(*parts) if hasattr(sizes, "_fields") else tuple(parts)
 
 
+def _unnamed(sizes: Sizes) -> Sizes:
+    """Triton's launcher reads plain tuples five times as fast as named ones."""
+    return tuple(map(_unnamed, sizes)) if isinstance(sizes, tuple) else sizes
+
+
 class Kernel:
     """Decorator that makes a Triton kernel callable as `kernel(programs, *arguments, **constants)`.
 
     The first argument is a tensor, and names the device. Integer arguments are annotated
     `tl.int32` or `tl.int64` and are never specialised on, so no size can cause a compile.
-    Nor are nested tuples of integers: they are int64 if the constant LONG is true and else int32,
-    and the constants must determine their nesting.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
@@ -33,56 +37,76 @@ class Kernel:
         sizes = [p.name for p in parameters if p.annotation is tl.int32 or p.annotation is tl.int64]
         self.name = function.__name__
         self.jit = triton.jit(function, do_not_specialize=sizes)
-        self._constant_names = [p.name for p in parameters if p.annotation is tl.constexpr]
-        self._compiled: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+        self.constant_names = [p.name for p in parameters if p.annotation is tl.constexpr]
+        self._variants: dict[tuple[Any, ...], Variant] = {}
 
-    def __call__(
-        self, programs: int, first: torch.Tensor, /, *rest: Argument, **constants: Any
+    def __call__(self, programs: int, /, *arguments: Argument, **constants: Any) -> None:
+        self._variant(constants).launch(programs, arguments)
+
+    def bind(self, *sizes: Sizes, **constants: Any) -> "Variant":
+        """The kernel with its last arguments fixed, for a caller that caches its plans.
+
+        `sizes` are nested tuples of integers, which are int64 if the constant LONG is true and
+        else int32. They are never specialised on, and the constants must determine their nesting.
+        """
+        return Variant(self, sizes, constants, self._variant(constants).binaries)
+
+    def _variant(self, constants: dict[str, Any]) -> "Variant":
+        key = tuple(constants.items())
+        return self._variants.get(key) or self._variants.setdefault(
+            key, Variant(self, (), constants, {})
+        )
+
+
+class Variant:
+    def __init__(
+        self,
+        kernel: Kernel,
+        sizes: tuple[Sizes, ...],
+        constants: dict[str, Any],
+        binaries: dict[Any, Any],
     ) -> None:
+        self.kernel, self.sizes, self.constants, self.binaries = kernel, sizes, constants, binaries
+        self._tail = *map(_unnamed, sizes), *(constants[name] for name in kernel.constant_names)
+
+    def compile(self, arguments: tuple[Argument, ...]) -> Any:
+        """The binary for these arguments, from Triton's caches if it is there."""
+        constants = dict(self.constants)
+        if triton.runtime.driver.active.get_current_target().backend != "cuda":
+            constants.pop("maxnreg", None)
+        # `do_not_specialize` does not reach into tuples.
+        sizes = (_stand_in(part, constants["LONG"]) for part in self.sizes)
+        return self.kernel.jit.warmup(*arguments, *sizes, grid=(1,), **constants)
+
+    def launch(self, programs: int, arguments: tuple[Any, ...]) -> None:
         if programs == 0:
             return
-        device = first.get_device()
+        device = arguments[0].get_device()
         if device < 0:  # the interpreter
-            self.jit[(programs,)](first, *rest, **constants)
-        elif device == torch._C._cuda_getDevice():
-            self._launch(device, programs, (first, *rest), constants)
-        else:
+            self.kernel.jit[(programs,)](*arguments, *self.sizes, **self.constants)
+            return
+        if device != torch._C._cuda_getDevice():
             with torch.cuda.device(device):
-                self._launch(device, programs, (first, *rest), constants)
+                return self.launch(programs, arguments)
 
-    def compile(self, arguments: tuple[Argument, ...], constants: dict[str, Any]) -> Any:
-        """The binary for these arguments, from Triton's caches if it is there."""
-        # `do_not_specialize` does not reach into tuples.
-        typical = [
-            _stand_in(argument, constants["LONG"]) if isinstance(argument, tuple) else argument
-            for argument in arguments
-        ]
-        return self.jit.warmup(*typical, grid=(1,), **constants)
-
-    def _launch(
-        self, device: int, programs: int, arguments: tuple[Argument, ...], constants: dict[str, Any]
-    ) -> None:
-        # The key holds all that Triton's NVIDIA backend specialises on.
-        traits: list[Any] = [device, *constants.items()]
-        values: list[Argument] = []
+        # With the constants, the key holds all that Triton's NVIDIA backend specialises on.
+        traits, values = [device], []
         for argument in arguments:
-            if isinstance(argument, torch.Tensor):
+            if argument is None or isinstance(argument, int):
+                traits.append(argument is None)
+                values.append(argument)
+            else:
                 address = argument.data_ptr()
                 traits += argument.dtype, address % 16 == 0
                 values.append(address)
-            else:
-                traits.append(argument is None)
-                values.append(argument)
         key = tuple(traits)
-        known = self._compiled.get(key)
+        known = self.binaries.get(key)
         if known is None:
-            binary = self.compile(arguments, constants)
-            run = binary.run  # loads the binary, which gives it its function
-            target = binary.function, binary.packed_metadata, None, None, None  # no hooks
-            known = run, target, [constants[name] for name in self._constant_names]
+            binary = self.compile(arguments)
+            known = binary.run, binary.function, binary.packed_metadata  # `run` loads the function
             # The AMD backend also specialises on buffer sizes, so there Triton keeps choosing.
             if not torch.version.hip:
-                self._compiled[key] = known
-        run, target, constant_values = known
+                self.binaries[key] = known
+        run, function, metadata = known
         stream = torch._C._cuda_getCurrentRawStream(device)
-        run(programs, 1, 1, stream, *target, *values, *constant_values)
+        run(programs, 1, 1, stream, function, metadata, None, None, None, *values, *self._tail)
