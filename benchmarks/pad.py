@@ -78,6 +78,15 @@ def peers():
             except RuntimeError as error:
                 row(case, *cells, error)
 
+    def taken_over(x):
+        with vt.use_kernels():
+            return F.pad(x, CAUSAL, "replicate")
+
+    given = operands(Case(VIDEO))
+    compiled = torch.compile(vt.nn.ReplicationPad3d(CAUSAL), fullgraph=True)
+    row("the first row through use_kernels", cell(shares(taken_over, *given)))
+    row("the first row as a compiled module", cell(shares(compiled, *given)))
+
 
 def span(results):
     columns = zip(*results, strict=True)
@@ -164,7 +173,7 @@ def host():
     row("relu_", *(cell([wall_time(partial(f, x))]) for f in (vt.relu_, torch.relu_)))
 
     row("microseconds, inside / outside use_kernels", *MODES[:4], "x + 1")
-    for channels in 1, 16, 32, 64, 128, 256, 1024:
+    for channels in 1, 64, 128, 256, 384, 1024:
         x = torch.randn(1, channels, 8, 64, 64, device="cuda").half()
         steps = [*(partial(F.pad, x, CAUSAL, mode) for mode in MODES[:4]), partial(torch.add, x, 1)]
         with vt.use_kernels():

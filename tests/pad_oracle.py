@@ -84,11 +84,11 @@ def _amounts(rng, length, mode, widest):
             return before, after
 
 
-def random_case(seed):
+def random_case(seed, rank=None, lengths=None):
     rng = random.Random(seed)
-    rank = 1 + seed % 8
-    lengths = [1, 2, 3, 5, 8, 16, 17] if rank <= 3 else [1, 2, 3, 4, 8] if rank <= 5 else [1, 2, 3]
-    shape = [rng.choice(lengths) for _ in range(rank)]
+    rank = rank or 1 + seed % 8
+    usual = [1, 2, 3, 5, 8, 16, 17] if rank <= 3 else [1, 2, 3, 4, 8] if rank <= 5 else [1, 2, 3]
+    shape = [rng.choice(lengths or usual) for _ in range(rank)]
     modes = [rng.choice(MODES) for _ in shape] if seed % 3 else [MODES[seed % 5]] * rank
     pairs = [(0, 0)] * rank
     for axis in rng.sample(range(rank), rng.randint(1, min(rank, 3))):

@@ -14,10 +14,12 @@ from pad_oracle import (
     relaid,
     same_bits,
     small_integers,
+    sources,
 )
 
 import voxtile as vt
 from voxtile.padding import launches, tiling
+from voxtile.padding.geometry import Axis
 from voxtile.runtime.indexing import divisor
 
 CAUSAL = [(0, 0), (0, 0), (2, 0), (1, 1), (1, 1)]
@@ -106,11 +108,40 @@ def test_routes_of_large_tensors(kernels, tuned, route, mode):
         assert expected.items() <= constants.items()
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_random_cases_on_tiny_tiles(kernels, tuned, seed):
+    """Only a tile that is small beside the tensor can lie clear of some borders."""
+    rows = tiling.Config(rows=2, columns=16, store=2, own=2, warps=1)
+    tiles = {"FORWARD_ROWS": rows, "BACKWARD_ROWS": rows, "ONE_ROW": rows._replace(rows=1)}
+    tuned(**tiles, LEAST_ELEMENTS_FOR_ROWS=0, LEAST_TILES_IN_A_ROW=2, SECTOR_BYTES=8)
+    check(kernels, *random_case(seed, rank=1 + seed % 3, lengths=[3, 7, 40 if seed % 3 < 2 else 9]))
+    kernels.assert_ran("pad_tiles")
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_borders_bound_the_copies_of_each_index(mode):
+    for length, before, after in itertools.product(range(1, 7), range(-8, 14), range(-8, 14)):
+        axis = Axis(mode, length, before, after)
+        if not axis.fault() and axis.size:
+            shown = sources([length], [(before, after)], [mode])
+            head_copies, tail_copies, head, tail, edge = axis.simplified().borders
+            for index in range(length):
+                at_head, at_tail = edge <= index < head, tail <= index < length - edge
+                most = max(head_copies * at_head, tail_copies * at_tail, 1)
+                assert (shown == index).sum() <= most, axis
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_large_transposed_views(kernels, tuned, mode):
     tuned(**AS_IF_HUGE)
     check(kernels, [45, 3, 70], [(2, 1), (0, 1), (-1, 3)], mode, "reversed")
     assert all(constants["OWN"] == 0 for constants in kernels.constants.values())
+
+
+def test_large_tensor_with_many_padded_axes(kernels, tuned):
+    tuned(**AS_IF_HUGE)
+    check(kernels, [2, 2, 2, 2, 48, 48], [(1, 0), (0, 1)] * 3, "replicate")
+    assert kernels.constants["fold_tiles"]["COLUMN_AXES"] == 2
 
 
 @pytest.mark.parametrize("route", LARGE)

@@ -93,7 +93,7 @@ def test_a_graph_on_a_side_stream_reads_the_fill_on_the_device(gpu):
 
 
 def test_takeover_matches_pytorch_under_autocast(gpu):
-    x = torch.randn(1, 32, 8, 160, 160, dtype=torch.float16, device="cuda")
+    x = torch.randn(1, 64, 8, 160, 160, dtype=torch.float16, device="cuda")
     for mode in "constant", "replicate", "reflect", "circular":
         with torch.autocast("cuda"):
             expected = F.pad(x, CAUSAL, mode)

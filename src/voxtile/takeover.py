@@ -15,7 +15,7 @@ from voxtile.runtime import device
 from voxtile.runtime.operator import is_plain, is_transformed, is_watched
 
 # Below these input sizes, the host time that we add exceeds the GPU time that we save.
-LEAST_ELEMENTS = {"constant": 2**22, "replicate": 2**21, "reflect": 2**21, "circular": 0}
+LEAST_ELEMENTS = {"constant": 10**7, "replicate": 4 * 10**6, "reflect": 3 * 10**6, "circular": 0}
 
 
 def _pad(input: Any, pad: Any, mode: Any = "constant", value: Any = None) -> Tensor | None:

@@ -109,7 +109,7 @@ def _check(x: Tensor) -> None:
 def relu(x: Tensor) -> Tensor:
     """max(x, 0), laid out like `x`. NaN stays NaN."""
     _check(x)
-    if torch.compiler.is_compiling() and x.dtype in COMMON:
+    if torch.compiler.is_dynamo_compiling() and x.dtype in COMMON:
         return torch.relu(x)  # which the compiler can fuse with its neighbours
     return RELU(x)
 

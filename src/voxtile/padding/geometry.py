@@ -11,12 +11,16 @@ MAX_RANK = 8
 
 
 class Borders(NamedTuple):
-    """Bounds on how often the output shows an input index. From head to before tail, it is once."""
+    """Bounds on how often the output shows an input index.
 
-    head: int
-    tail: int
+    It does at most once from `head` to before `tail`, and within `edge` of either end.
+    """
+
     head_copies: int
     tail_copies: int
+    head: int
+    tail: int
+    edge: int = 0
 
 
 class Axis(NamedTuple):
@@ -55,14 +59,17 @@ class Axis(NamedTuple):
     def borders(self) -> Borders:
         before, after = max(self.before, 0), max(self.after, 0)
         if self.mode == "constant":
-            return Borders(0, self.length, 1, 1)
+            return Borders(1, 1, 0, self.length)
         if self.mode == "replicate":
-            return Borders(1, self.length - 1, 1 + before, 1 + after + before * (self.length == 1))
+            return Borders(1 + before, 1 + after + before * (self.length == 1), 1, self.length - 1)
         periods = ceil_div(self.size, self.period)
         if self.mode == "circular":
             start = before - self.before
-            return Borders(start + after, start + self.kept - before, periods, periods)
-        return Borders(before + 1, self.length - 1 - after, 2 * periods, 2 * periods)
+            return Borders(periods, periods, start + after, start + self.kept - before)
+        skipped = int(self.mode == "reflect")
+        copies = 2 * periods if before else 1, 2 * periods if after else 1
+        edge = skipped * (max(before, after) < self.length - 1)
+        return Borders(*copies, before + skipped, self.length - after - skipped, edge)
 
     def simplified(self) -> "Axis":
         """The same rule in its plainest mode, with no crop much longer than the input."""

@@ -270,48 +270,54 @@ def _most_copies(
     for a in tl.static_range(FIRST, END):
         low, least = divide(low, axes[a].size)
         high, most = divide(high, axes[a].size)
-        if RULES[a] < REPLICATE:
-            counts += (tl.full((), 1, tl.int32),)
-        else:
-            borders = axes[a].borders
-            at_head = tl.where((low != high) | (least < borders.head), borders.head_copies, 1)
-            at_tail = tl.where((low != high) | (most >= borders.tail), borders.tail_copies, 1)
-            counts += (tl.maximum(at_head, at_tail),)
+        count = tl.full((), 1, tl.int32)
+        if RULES[a] >= REPLICATE:
+            borders, wraps = axes[a].borders, low != high
+            at_head = wraps | ((least < borders.head) & (most >= borders.edge))
+            at_tail = wraps | ((most >= borders.tail) & (least < axes[a].length - borders.edge))
+            count = tl.maximum(
+                tl.where(at_head, borders.head_copies, 1), tl.where(at_tail, borders.tail_copies, 1)
+            )
+        counts += (count,)
     return counts
 
 
 @triton.jit
 def _add_copies(
     total: tl.tensor,
-    grad: tl.tensor,
+    source: tl.tuple,
     cursor: tl.tuple,
-    exists: tl.tensor,
-    copies: tl.tuple,
     axes: tl.tuple,
     AXIS: tl.constexpr,
+    LOOPS: tl.constexpr,
     RULES: tl.constexpr,
     COLUMN_AXES: tl.constexpr,
     RUN: tl.constexpr,
 ) -> tl.tensor:
-    """Add the gradient of every copy on axes AXIS down to 0, in one nested loop for each."""
+    """Add the gradient of every copy on axes AXIS down to 0, in one nested loop for each.
+
+    On the axes from LOOPS on, the caller knows that no element has a second copy.
+    """
+    grad, exists, indices, counts = source
     if AXIS < 0:
         total += _load(grad, cursor, exists, 0.0, RUN).to(total.dtype)
     else:
-        first, image, end = copies[AXIS][0]
-        for copy in range(copies[AXIS][1]):
-            if RULES[AXIS] == MIRROR:
+        axis = axes[AXIS]
+        rule: tl.constexpr = CONSTANT if AXIS >= LOOPS and RULES[AXIS] != PLAIN else RULES[AXIS]
+        first, image, end = _copies(indices[AXIS], axis, rule)
+        for copy in range(counts[AXIS] if rule >= REPLICATE else 1):
+            if rule == MIRROR:
                 index = (
-                    tl.where(copy & 1 == 0, first, image)
-                    + (copy >> 1) * axes[AXIS].cycle.period.value
+                    tl.where(copy & 1 == 0, first, image) + (copy >> 1) * axis.cycle.period.value
                 )
-            elif RULES[AXIS] == CIRCULAR:
-                index = first + copy * axes[AXIS].cycle.period.value
+            elif rule == CIRCULAR:
+                index = first + copy * axis.cycle.period.value
             else:
                 index = first + copy
-            shown = index == index if RULES[AXIS] == PLAIN else index < end
-            inner = _advance(cursor, index, axes[AXIS].stride, shown, AXIS >= COLUMN_AXES)
+            shown = index == index if rule == PLAIN else index < end
+            inner = _advance(cursor, index, axis.stride, shown, AXIS >= COLUMN_AXES)
             total = _add_copies(
-                total, grad, inner, exists, copies, axes, AXIS - 1, RULES, COLUMN_AXES, RUN
+                total, source, inner, axes, AXIS - 1, LOOPS, RULES, COLUMN_AXES, RUN
             )
     return total
 
@@ -324,6 +330,7 @@ def fold_tiles(
     axes: tl.tuple,
     RULES: tl.constexpr,
     COLUMN_AXES: tl.constexpr,
+    BUSY_AXES: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STORE: tl.constexpr,
@@ -339,14 +346,17 @@ def fold_tiles(
     counts += _most_copies(
         top, top + (ROWS - 1) * walk.spacing, axes, RULES, COLUMN_AXES, len(axes)
     )
-    copies = ()  # type: tl.tuple
-    for a in tl.static_range(len(axes)):
-        copies += ((_copies(indices[a], axes[a], RULES[a]), counts[a]),)
     element: tl.constexpr = out.dtype.element_ty
     shape: tl.constexpr = (COLUMNS, RUN) if RUN > 1 else (ROWS * COLUMNS,)
     total = tl.zeros(shape, tl.float64 if element == tl.float64 else tl.float32)
-    cursor = _origin(row, column)
-    total = _add_copies(
-        total, grad, cursor, exists, copies, axes, len(axes) - 1, RULES, COLUMN_AXES, RUN
-    )
+    source, cursor = (grad, exists, indices, counts), _origin(row, column)
+    last: tl.constexpr = len(axes) - 1
+    # Most tiles touch no border of the outer axes, and can skip working out their copies.
+    outer_copies = counts[last]
+    for a in tl.static_range(BUSY_AXES, last):
+        outer_copies = tl.maximum(outer_copies, counts[a])
+    if outer_copies == 1:
+        total = _add_copies(total, source, cursor, axes, last, BUSY_AXES, RULES, COLUMN_AXES, RUN)
+    else:
+        total = _add_copies(total, source, cursor, axes, last, last, RULES, COLUMN_AXES, RUN)
     _store(out, total.to(element), top, first, walk, ROWS, COLUMNS, STORE, OWN, RUN, RAGGED)

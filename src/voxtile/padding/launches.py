@@ -68,7 +68,7 @@ def fold_launch(
         return None
     sources = [tiling.Source(layout.axes[a].simplified(), strides[a]) for a in layout.order]
     # One thread adds all copies of a corner. Past this, the portable path's halving is quicker.
-    copies = math.prod(max(source.axis.borders[2:]) for source in sources)
+    copies = math.prod(max(source.axis.borders[:2]) for source in sources)
     if copies > 512 + (math.prod(shape) >> 16):
         return None
     return _bound(fold_tiles, layout, tiling.plan(sources, dtype.itemsize, aligned, 0, True))

@@ -109,10 +109,10 @@ def replication_pad3d(x: Tensor, padding: PerAxis) -> Tensor:
     check_strided("x", x)
     if x.ndim not in (4, 5):
         raise ValueError(f"x must be [C, D, H, W] or [N, C, D, H, W], got {tuple(x.shape)}")
-    amounts = integers("padding", padding if isinstance(padding, Iterable) else [padding] * 6)
+    amounts = integers("padding", padding if hasattr(padding, "__iter__") else [padding] * 6)
     if len(amounts) != 6:
         raise ValueError(f"padding needs one amount or six, got {amounts}")
-    return pad(x, amounts, "replicate")
+    return PAD(x, None, None, 0, amounts, ("replicate",) * 3, 0)
 
 
 def pad_to_multiple(
@@ -128,5 +128,7 @@ def pad_to_multiple(
         )
     amounts: list[int] = []
     for back, size in enumerate(sizes[::-1]):
-        amounts += 0, -x.shape[-1 - back] % size
+        length = x.shape[-1 - back]
+        # With `-length % size`, Inductor takes minutes over a reduction of the result.
+        amounts += 0, (length + size - 1) // size * size - length
     return pad(x, amounts, mode, value)

@@ -21,26 +21,23 @@ class Config(NamedTuple):
     store: int  # columns that a thread stores at once
     own: int  # adjacent columns that a thread loads, or 0 if adjacent threads load adjacent rows
     warps: int
-    registers: int | None = None
+    # Left to itself, ptxas saves registers by waiting for each load before it starts the next.
+    registers: int = 128
 
 
-def config(kind: str, itemsize: int, backward: bool) -> Config:
-    if kind == "vectors":
-        return Config(1, 128, 1, 1, 2)
-    if kind == "turned":
-        return Config(32, 64, 1, 0, 4)
-    if kind == "flat":
-        return Config(1, 2048, 4, 4, 4)
-    if kind == "small":
-        return Config(1, 512, 4, 4, 4)
-    if backward:
-        return Config(8, 256, 4, 4, 2, 128)
-    return Config(4, 512, 8, 8, 2) if itemsize < 8 else Config(4, 256, 4, 4, 2)
-
+# These won sweeps on an H100 over the shapes in benchmarks/pad_cases.py.
+VECTORS = Config(1, 128, 1, 1, 2)
+SMALL = Config(1, 512, 4, 4, 4)
+ONE_ROW = Config(1, 1024, 4, 4, 2)
+MANY_LOOPS = Config(1, 256, 4, 4, 1)
+TRANSPOSED = Config(64, 64, 1, 0, 4)
+FORWARD_ROWS = Config(4, 512, 8, 8, 2, 255)
+BACKWARD_ROWS = Config(8, 128, 4, 4, 1)
 
 SECTOR_BYTES = 32
 LEAST_ELEMENTS_FOR_ROWS = 2**20  # smaller targets need all the programs they can get
 LEAST_TILES_IN_A_ROW = 16
+MOST_LOOPS = 5  # with more, the state of several rows no longer fits in registers
 
 
 class Source(NamedTuple):
@@ -154,22 +151,26 @@ def _usage(rows: int, columns: int, grain: int, tile: Config) -> float:
 def _split(sources: list[Source], sizes: list[int], itemsize: int, backward: bool) -> _Split:
     """The tile for elements that are loaded one by one, and which axes number its columns."""
     if math.prod(sizes) < LEAST_ELEMENTS_FOR_ROWS:
-        return _Split(config("small", itemsize, backward), len(sizes))
+        return _Split(SMALL, len(sizes))
     if sources[0].stride * itemsize >= SECTOR_BYTES:  # a transposed view
         for count, source in enumerate(sources):
             if source.stride == 1 and sizes[count] >= 16:
-                return _Split(config("turned", itemsize, backward), count)
+                return _Split(TRANSPOSED, count)
 
-    tile, single = config("rows", itemsize, backward), config("flat", itemsize, backward)
+    if backward and sum(_rule(source.axis) >= Rule.replicate for source in sources) > MOST_LOOPS:
+        fits = (n for n in range(1, len(sizes)) if math.prod(sizes[:n]) >= 4 * MANY_LOOPS.columns)
+        return _Split(MANY_LOOPS, next(fits, len(sizes)))
+
+    tile = BACKWARD_ROWS if backward else FORWARD_ROWS
     inner = math.prod(sizes[:-1])
     if inner < LEAST_TILES_IN_A_ROW * tile.columns and len(sizes) > 1:
         folds = ceil_div(LEAST_TILES_IN_A_ROW * tile.columns, inner * SECTOR_BYTES)
         return _Split(tile, len(sizes), folds * SECTOR_BYTES)
 
     # Tiles of one row work out every axis of a row for each element, so they suit few axes.
-    wanted = LEAST_TILES_IN_A_ROW * single.columns
+    wanted = LEAST_TILES_IN_A_ROW * ONE_ROW.columns
     few = next((n for n in range(1, len(sizes)) if math.prod(sizes[:n]) >= wanted), len(sizes))
-    best, least_worth = _Split(single, few), (0.8 if backward else 1.5) / few
+    best, least_worth = _Split(ONE_ROW, few), (0.8 if backward else 1.5) / few
     for count in range(len(sizes) - 1, 0, -1):
         columns = math.prod(sizes[:count])
         worth = _usage(math.prod(sizes[count:]), columns, tile.store, tile)
@@ -196,6 +197,16 @@ def _kernel_axis(source: Source, size: int, long: bool, backward: bool) -> Kerne
     return KernelAxis(divisor(size, long), *strides, *extents, cycle, borders)
 
 
+def _busy_axes(sources: list[Source], tile: Config) -> int:
+    """How many inner axes to treat as if every tile met their borders."""
+    if tile == ONE_ROW and sources[0].axis.length >= LEAST_TILES_IN_A_ROW * tile.columns:
+        return 0
+    if tile != BACKWARD_ROWS:
+        return len(sources)
+    looping = (n for n, source in enumerate(sources, 1) if _rule(source.axis) >= Rule.replicate)
+    return next(looping, 0)
+
+
 def _needs_int64(sources: list[Source], column_axes: int, backward: bool) -> bool:
     """Row offsets are always int64, but indices and column offsets only where they must be."""
     reach = sum(
@@ -216,7 +227,7 @@ def plan(
     sizes = [source.axis.length if backward else source.axis.size for source in sources]
     total = math.prod(sizes)
     if vectors:
-        tile, column_axes, fold = _Split(config("vectors", itemsize, backward), len(sizes))
+        tile, column_axes, fold = _Split(VECTORS, len(sizes))
     else:
         tile, column_axes, fold = _split(sources, sizes, itemsize, backward)
     if fold:
@@ -243,10 +254,11 @@ def plan(
         "RAGGED": fold > 0,
         "LONG": long,
         "num_warps": tile.warps,
+        "maxnreg": tile.registers,
     }
-    if tile.registers:
-        constants["maxnreg"] = tile.registers
-    if not backward:
+    if backward:
+        constants["BUSY_AXES"] = _busy_axes(sources, tile)
+    else:
         constants["JOINED"] = next((i for i, source in enumerate(sources) if source.joined), -1)
     return Plan(
         _programs(rows, columns, grain, tile),

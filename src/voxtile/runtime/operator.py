@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 _PLAIN_TYPES = Tensor, torch.nn.Parameter
 
@@ -18,7 +19,7 @@ def is_transformed() -> bool:
 def is_watched() -> bool:
     """Whether a compiler, tracer or dispatch mode has to see each operator."""
     return bool(
-        torch.compiler.is_compiling()
+        is_dynamo_compiling()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._get_tracing_state()
     )
