@@ -18,7 +18,7 @@ from pad_oracle import (
 )
 
 import voxtile as vt
-from voxtile.padding import launches, tiling
+from voxtile.padding import launches, planning, tiling
 from voxtile.padding.geometry import Axis
 from voxtile.runtime.indexing import divisor
 
@@ -54,7 +54,7 @@ def tuned(monkeypatch):
 
     def change(**limits):
         for name, limit in limits.items():
-            monkeypatch.setattr(tiling, name, limit)
+            monkeypatch.setattr(tiling if hasattr(tiling, name) else planning, name, limit)
         forget()
 
     def forget():

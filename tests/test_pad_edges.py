@@ -139,6 +139,7 @@ BAD = {
     "at most 3 axes": (ValueError, lambda: vt.pad(X, (1,) * 8)),
     "pair for each of 3 axes": (ValueError, lambda: vt.pad(X, [(1, 1), (1, 1)])),
     "each pair of pad": (TypeError, lambda: vt.pad(X, [(1, 1), 1, 1])),
+    "no tensor can be that long": (ValueError, lambda: vt.pad(X, (2**62, 2**62))),
     "mode must be one of": (ValueError, lambda: vt.pad(X, (1, 1), "edge")),
     "mode needs one name": (ValueError, lambda: vt.pad(X, (1, 1), ["reflect"] * 2)),
     "value is for constant mode": (ValueError, lambda: vt.pad(X, (1, 1), "reflect", 1)),

@@ -97,9 +97,8 @@ def _plan(
             merged[0][0] //= run
             for axis in merged[1:]:
                 axis[1:] = [step // run for step in axis[1:]]
-    long = max(count, sum(size * max(steps) for size, *steps in merged)) >= INT32_LIMIT and bool(
-        merged
-    )
+    reach = sum(size * max(steps) for size, *steps in merged)
+    long = bool(merged) and max(count, reach) >= INT32_LIMIT
     axes = tuple(_Axis(divisor(size, long), tuple(steps)) for size, *steps in merged)
     tile = TILE_BYTES // itemsize // run
     variant = relu_tiles.bind(axes or 0, AXES=len(axes), RUN=run, TILE=tile, LONG=long)

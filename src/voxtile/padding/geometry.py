@@ -1,6 +1,7 @@
 """What a pad does to each axis, which pads are valid, and how the result is laid out."""
 
 from collections.abc import Sequence
+from enum import IntEnum
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -8,6 +9,8 @@ from voxtile.runtime.indexing import ceil_div
 
 MODES = "constant", "replicate", "reflect", "symmetric", "circular"
 MAX_RANK = 8
+# The modes as kernels tell them apart. From `replicate` on, an element may be shown again.
+Rule = IntEnum("Rule", "plain constant replicate mirror circular")
 
 
 class Borders(NamedTuple):
@@ -47,6 +50,14 @@ class Axis(NamedTuple):
     @property
     def mirrors(self) -> bool:
         return self.mode in ("reflect", "symmetric")
+
+    @property
+    def rule(self) -> Rule:
+        return Rule["plain" if self.is_plain else "mirror" if self.mirrors else self.mode]
+
+    @property
+    def repeats(self) -> bool:
+        return self.rule >= Rule.replicate
 
     @property
     def period(self) -> int:
@@ -89,6 +100,8 @@ class Axis(NamedTuple):
         """Why the axis cannot be padded. Cropping follows PyTorch's rule for each mode."""
         if self.is_plain:
             return None
+        if isinstance(self.size, int) and self.size >= 2**62:
+            return "no tensor can be that long"
         crops_first = self.mode == "constant" or self.mode == "circular"
         if crops_first and self.kept < 0:
             return "it crops more than the axis holds"

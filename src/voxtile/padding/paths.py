@@ -10,7 +10,14 @@ from torch import Tensor
 from voxtile.dtypes import COMMON, WORDS
 from voxtile.padding import portable
 from voxtile.padding.fill import Number, fill_bits
-from voxtile.padding.geometry import fold_layout, pad_layout, suits_pytorch
+from voxtile.padding.geometry import (
+    changed_shape,
+    dense_strides,
+    fold_layout,
+    memory_order,
+    pad_layout,
+    suits_pytorch,
+)
 from voxtile.padding.launches import Shape, fold_launch, pad_launch
 from voxtile.runtime import device
 from voxtile.runtime.indexing import VECTOR_BYTES
@@ -26,6 +33,12 @@ def _strides_if_pytorch_serves(
         return None
     drops_channels_last = modes[0] == "circular" and layout.order[0] != len(shape) - 1
     return None if drops_channels_last else tuple(layout.strides)
+
+
+def _laid_out(result: Tensor, strides: Shape) -> Tensor:
+    if result.stride() == strides:
+        return result
+    return result.new_empty_strided(result.shape, strides).copy_(result)
 
 
 def _words(*tensors: Any) -> list[Any]:
@@ -65,9 +78,7 @@ def pad(
         if strides is not None and (x.is_floating_point() or abs(bits) < 2**53):
             with torch._C._DisableAutocast():
                 out = torch._C._nn.pad(x, amounts, modes[0], value.real)
-            if out.stride() == strides:
-                return out
-            return x.new_empty_strided(out.shape, strides).copy_(out)
+            return _laid_out(out, strides)
     return portable_pad(x, history, fill, value, amounts, modes, history_axis)
 
 
@@ -96,6 +107,21 @@ def portable_pad(
     return out if out.dtype == dtype else out.view(dtype)
 
 
+def _fold_by_pytorch(grad: Tensor, amounts: Shape, modes: tuple[str, ...]) -> Tensor | None:
+    """PyTorch's CPU kernels beat the portable path except on long, contiguous rows."""
+    name = {"replicate": "replication", "reflect": "reflection"}.get(modes[0])
+    accurate = grad.is_cpu and grad.dtype in (torch.float32, torch.float64)
+    if not (name and accurate) or (grad.stride(-1) == 1 and grad.shape[-1] >= 64):
+        return None
+    shape = tuple(changed_shape(grad.shape, amounts, -1))
+    strides = tuple(dense_strides(shape, memory_order(grad.shape, grad.stride())))
+    if _strides_if_pytorch_serves(shape, strides, amounts, modes) is None:
+        return None
+    backward = getattr(torch.ops.aten, f"{name}_pad{len(modes)}d_backward").default
+    with torch._C._DisableAutocast():
+        return _laid_out(backward(grad, grad.new_empty_strided(shape, strides), amounts), strides)
+
+
 def fold(grad: Tensor, amounts: Sequence[int], modes: Sequence[str]) -> Tensor:
     """The gradient of a pad's input: for each element, the sum over its copies."""
     if all(mode == "constant" for mode in modes):
@@ -109,6 +135,8 @@ def fold(grad: Tensor, amounts: Sequence[int], modes: Sequence[str]) -> Tensor:
             out = grad.new_empty_strided(launch.shape, launch.strides)
             launch.variant.launch(launch.programs, (out, grad))
             return out
+    elif (folded := _fold_by_pytorch(grad, tuple(amounts), tuple(modes))) is not None:
+        return folded
     return portable_fold(grad, amounts, modes)
 
 
