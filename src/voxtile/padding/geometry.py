@@ -48,6 +48,11 @@ class Axis(NamedTuple):
         return self.length + min(self.before, 0) + min(self.after, 0)
 
     @property
+    def crops_first(self) -> bool:
+        """Whether the border is made from what cropping leaves, not from the whole input."""
+        return self.mode in ("constant", "circular")
+
+    @property
     def mirrors(self) -> bool:
         return self.mode in ("reflect", "symmetric")
 
@@ -87,7 +92,7 @@ class Axis(NamedTuple):
         mode, length, before, after = self
         if before <= 0 and after <= 0:
             return self._replace(mode="constant")
-        if mode == "constant" or mode == "circular":
+        if self.crops_first:
             return self
         if length == 1:
             return Axis("replicate", 1, 0, before + after)
@@ -102,13 +107,12 @@ class Axis(NamedTuple):
             return None
         if isinstance(self.size, int) and self.size >= 2**62:
             return "no tensor can be that long"
-        crops_first = self.mode == "constant" or self.mode == "circular"
-        if crops_first and self.kept < 0:
+        if self.crops_first and self.kept < 0:
             return "it crops more than the axis holds"
-        available = self.kept if crops_first else self.length
+        available = self.kept if self.crops_first else self.length
         if self.mode != "constant" and available == 0 and self.size > 0:
             return "there is nothing to repeat"
-        if not crops_first and self.size < 1:
+        if not self.crops_first and self.size < 1:
             return "nothing would be left"
         return None
 
@@ -139,15 +143,7 @@ def suits_pytorch(shape: Sequence[int], amounts: Sequence[int], mode: str) -> bo
     )
 
 
-def changed_shape(shape: Sequence[int], amounts: Sequence[int], sign: int) -> list[int]:
-    """The shape with the amounts added (sign 1) or taken off (sign -1)."""
-    sizes = list(shape)
-    for place, amount in enumerate(amounts):
-        sizes[-1 - place // 2] += sign * amount
-    return sizes
-
-
-def memory_order(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
+def _memory_order(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
     """The result's axes, innermost first: channels-last if the input is, else contiguous."""
     rank = len(shape)
     if rank in (4, 5) and shape[1] > 1 and strides[1] > 0:
@@ -158,7 +154,7 @@ def memory_order(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
     return list(range(rank - 1, -1, -1))
 
 
-def dense_strides(shape: Sequence[int], order: Sequence[int]) -> list[int]:
+def _dense_strides(shape: Sequence[int], order: Sequence[int]) -> list[int]:
     strides, step = [0] * len(shape), 1
     for axis in order:
         strides[axis] = step
@@ -185,13 +181,15 @@ def pad_layout(
 ) -> Layout:
     joined = list(shape)
     joined[history_axis] += history_length
-    axes, order = checked_axes(joined, amounts, modes), memory_order(shape, strides)
+    axes, order = checked_axes(joined, amounts, modes), _memory_order(shape, strides)
     sizes = [axis.size for axis in axes]
-    return Layout(sizes, dense_strides(sizes, order), order, axes)
+    return Layout(sizes, _dense_strides(sizes, order), order, axes)
 
 
 def fold_layout(
     shape: Sequence[int], strides: Sequence[int], amounts: Sequence[int], modes: Sequence[str]
 ) -> Layout:
-    sizes, order = changed_shape(shape, amounts, -1), memory_order(shape, strides)
-    return Layout(sizes, dense_strides(sizes, order), order, checked_axes(sizes, amounts, modes))
+    sizes, order = list(shape), _memory_order(shape, strides)
+    for place, amount in enumerate(amounts):
+        sizes[-1 - place // 2] -= amount
+    return Layout(sizes, _dense_strides(sizes, order), order, checked_axes(sizes, amounts, modes))

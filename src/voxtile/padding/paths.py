@@ -10,14 +10,7 @@ from torch import Tensor
 from voxtile.dtypes import COMMON, WORDS
 from voxtile.padding import portable
 from voxtile.padding.fill import Number, fill_bits
-from voxtile.padding.geometry import (
-    changed_shape,
-    dense_strides,
-    fold_layout,
-    memory_order,
-    pad_layout,
-    suits_pytorch,
-)
+from voxtile.padding.geometry import fold_layout, pad_layout, suits_pytorch
 from voxtile.padding.launches import Shape, fold_launch, pad_launch
 from voxtile.runtime import device
 from voxtile.runtime.indexing import VECTOR_BYTES
@@ -113,8 +106,8 @@ def _fold_by_pytorch(grad: Tensor, amounts: Shape, modes: tuple[str, ...]) -> Te
     accurate = grad.is_cpu and grad.dtype in (torch.float32, torch.float64)
     if not (name and accurate) or (grad.stride(-1) == 1 and grad.shape[-1] >= 64):
         return None
-    shape = tuple(changed_shape(grad.shape, amounts, -1))
-    strides = tuple(dense_strides(shape, memory_order(grad.shape, grad.stride())))
+    layout = fold_layout(grad.shape, grad.stride(), amounts, modes)
+    shape, strides = tuple(layout.shape), tuple(layout.strides)
     if _strides_if_pytorch_serves(shape, strides, amounts, modes) is None:
         return None
     backward = getattr(torch.ops.aten, f"{name}_pad{len(modes)}d_backward").default

@@ -47,7 +47,7 @@ def _stages(axes: Sequence[Axis]) -> tuple[list[slice], list[Axis], list[slice]]
     first, growth, last = [], [], []
     for axis in axes:
         start, grown = max(-axis.before, 0), (max(axis.before, 0), max(axis.after, 0))
-        if axis.mode in ("constant", "circular"):
+        if axis.crops_first:
             first.append(slice(start, start + axis.kept))
             growth.append(Axis(axis.mode, axis.kept, *grown))
             last.append(slice(None))

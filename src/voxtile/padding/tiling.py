@@ -60,6 +60,11 @@ def usage(rows: int, columns: int, grain: int, tile: Config) -> float:
     return rows * columns / (programs(rows, columns, grain, tile) * tile.rows * tile.columns)
 
 
+def _fewest_axes(sizes: list[int], columns: int) -> int:
+    """How many inner axes make a row of at least this many columns, or all of them."""
+    return next((n for n in range(1, len(sizes)) if math.prod(sizes[:n]) >= columns), len(sizes))
+
+
 def split(sources: list[Source], sizes: list[int], itemsize: int, backward: bool) -> Split:
     """The tile for elements that are loaded one by one, and which axes number its columns."""
     if math.prod(sizes) < LEAST_ELEMENTS_FOR_ROWS:
@@ -70,8 +75,7 @@ def split(sources: list[Source], sizes: list[int], itemsize: int, backward: bool
                 return Split(TRANSPOSED, count)
 
     if backward and sum(source.axis.repeats for source in sources) > MOST_LOOPS:
-        fits = (n for n in range(1, len(sizes)) if math.prod(sizes[:n]) >= 4 * MANY_LOOPS.columns)
-        return Split(MANY_LOOPS, next(fits, len(sizes)))
+        return Split(MANY_LOOPS, _fewest_axes(sizes, 4 * MANY_LOOPS.columns))
 
     tile = BACKWARD_ROWS if backward else FORWARD_ROWS
     inner = math.prod(sizes[:-1])
@@ -80,8 +84,7 @@ def split(sources: list[Source], sizes: list[int], itemsize: int, backward: bool
         return Split(tile, len(sizes), folds * SECTOR_BYTES)
 
     # Tiles of one row work out every axis of a row for each element, so they suit few axes.
-    wanted = LEAST_TILES_IN_A_ROW * ONE_ROW.columns
-    few = next((n for n in range(1, len(sizes)) if math.prod(sizes[:n]) >= wanted), len(sizes))
+    few = _fewest_axes(sizes, LEAST_TILES_IN_A_ROW * ONE_ROW.columns)
     best, least_worth = Split(ONE_ROW, few), (0.8 if backward else 1.5) / few
     for count in range(len(sizes) - 1, 0, -1):
         columns = math.prod(sizes[:count])

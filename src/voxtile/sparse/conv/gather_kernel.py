@@ -5,10 +5,10 @@ from torch import Tensor
 
 from voxtile import tiles
 from voxtile.epilogue import Epilogue
-from voxtile.runtime.indexing import ceil_div
+from voxtile.runtime.indexing import VECTOR_BYTES, ceil_div
 from voxtile.runtime.launch import Kernel
 from voxtile.sparse.conv import configs
-from voxtile.sparse.conv.operands import VECTOR_BYTES, aligned
+from voxtile.sparse.conv.operands import aligned
 from voxtile.sparse.rulebook.tiled import TILE_ROWS, TiledTable
 
 SPLIT_BLOCK = 32

@@ -3,10 +3,8 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from voxtile.runtime.indexing import ceil_div, power_of_two
+from voxtile.runtime.indexing import VECTOR_BYTES, ceil_div, power_of_two
 from voxtile.sparse.conv.configs import LEAST_SIDE
-
-VECTOR_BYTES = 16
 
 
 def aligned_channels(channels: int, item_size: int) -> int:
