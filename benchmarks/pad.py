@@ -3,13 +3,13 @@
 python benchmarks/pad.py [peers shapes special relu host]
 """
 
-import argparse
 from functools import partial
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from pad_cases import AWKWARD, CAUSAL, MODES, UNTUNED, VIDEO, VIDEOS, Case, variants
+from report import row, run_parts
 from timing import copy_time, device_time, wall_time
 
 import voxtile as vt
@@ -59,10 +59,6 @@ def cell(values):
     return " / ".join(f"{value:.0f}" for value in values) or "-"
 
 
-def row(*cells):
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
 def peers():
     import flag_gems
 
@@ -83,6 +79,9 @@ def peers():
             return F.pad(x, CAUSAL, "replicate")
 
     given = operands(Case(VIDEO))
+    for case in Case(VIDEO), Case(VIDEO, channels_last=True):
+        own = shares(lambda x: flag_gems.replication_pad3d(x, CAUSAL), *operands(case), False)
+        row(f"{case}: FlagGems' replication_pad3d", cell(own))
     compiled = torch.compile(vt.nn.ReplicationPad3d(CAUSAL), fullgraph=True)
     row("the first row through use_kernels", cell(shares(taken_over, *given)))
     row("the first row as a compiled module", cell(shares(compiled, *given)))
@@ -183,11 +182,4 @@ def host():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (peers, shapes, special, relu, host)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help="by default, all")
-    names = parser.parse_args().parts or parts
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}. Targets: {TARGETS}")
-    for name in names:
-        print(f"\n{name}")
-        parts[name]()
+    run_parts(__doc__, TARGETS, [peers, shapes, special, relu, host])

@@ -53,17 +53,29 @@ def extra(times, *baselines):
     return beyond
 
 
-def device_time(step, repeats=5):
-    """Median microseconds of a step that keeps the GPU busy, from events around each call."""
+def device_time(step, repeats=5, calls=1):
+    """Median microseconds of a step on a busy GPU, from events around each run of `calls` calls."""
     step()
     events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
-    torch.cuda._sleep(2_000_000)  # lets the host run ahead
+    torch.cuda._sleep(2_000_000 * calls)  # lets the host run ahead
     events[0].record()
     for event in events[1:]:
-        step()
+        for _ in range(calls):
+            step()
         event.record()
     events[-1].synchronize()
-    return 1000 * statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events))
+    milliseconds = statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events))
+    return 1000 * milliseconds / calls
+
+
+def device_times(steps, rounds=3):
+    """`device_time` of each step. They take turns, since a hot chip slows down."""
+    calls = [max(1, min(10, int(1000 / device_time(step, 1)))) for step in steps]
+    times = [
+        [device_time(step, 3, n) for step, n in zip(steps, calls, strict=True)]
+        for _ in range(rounds)
+    ]
+    return [statistics.median(column) for column in zip(*times, strict=True)]
 
 
 def wall_time(step, calls=200, repeats=7):

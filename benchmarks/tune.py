@@ -18,6 +18,7 @@ from triton.runtime.errors import OutOfResources
 
 import voxtile as vt
 from voxtile.epilogue import Epilogue
+from voxtile.runtime import device
 from voxtile.sparse.conv import configs, gather_kernel, weight_kernel
 
 
@@ -51,7 +52,7 @@ def steps(path, case, most_rows=None):
     random = partial(torch.randn, device="cuda", dtype=getattr(torch, dtype))
     rows = random(len(coords), inputs)
     table = vt.rulebook(vt.SparseTensor(rows, coords, *grid), 3, submanifold=True).to_coarse
-    shape = table.chip, rows.itemsize, configs.precision(table.chip, rows.dtype), inputs, outputs
+    shape = table.chip, rows.itemsize, device.precision(table.chip, rows.dtype), inputs, outputs
     if product == "weight":
         chooser, chosen = "pair_config", configs.pair_config(*shape, table.taps)
         operands = random(len(rows), outputs), rows, table, True, rows.dtype

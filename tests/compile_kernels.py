@@ -11,6 +11,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import voxtile as vt
+from voxtile.epilogue import Epilogue
+from voxtile.gemm import product, routes
 from voxtile.runtime import device
 from voxtile.runtime.launch import Variant
 
@@ -76,7 +78,7 @@ def exercise(rows, widths):
             train(x.with_features(torch.zeros(rows, inputs, dtype=dtype).requires_grad_()), outputs)
     channel, half = torch.zeros(16), x.to(torch.bfloat16)
     train(half, 16, 5, bias=channel, scale=channel, shift=channel, residual=x.features, relu=True)
-    train(sites(rows, 4, torch.int64), 16, 1)
+    train(sites(rows, 4, torch.int64), 16)
     vt.sparse_conv(x, torch.zeros(16, 3, 3, 3, 16), stride=2)
 
 
@@ -97,18 +99,52 @@ def exercise_dense(frames, side):
     vt.relu(torch.zeros(frames, dtype=torch.uint8))
 
 
+def exercise_products(rows):
+    """Layers on sparse tensors, whose rows cause no compile."""
+    x = sites(rows, 3)
+    for dtype, layer in [
+        (torch.float16, vt.nn.Linear(131, 259)),
+        (torch.float32, vt.nn.Linear(64, 64, activation="relu")),
+        (torch.float32, vt.nn.MLP(3, 64, 32)),
+        (torch.bfloat16, vt.nn.MLP(32, 100, 20)),
+        (torch.float16, vt.nn.MLP(64, 256, 64)),
+        (torch.float16, vt.nn.MLP(128, 512, 128)),
+    ]:
+        features = torch.zeros(rows, next(layer.parameters()).shape[1], dtype=dtype)
+        out = layer.to(dtype)(x.with_features(features.requires_grad_())).features
+        out.backward(out.detach())
+
+
+def exercise_tiles():
+    """Each tile of the product kernel, by the route that needs the most shared memory."""
+    for dtype in torch.int8, torch.float16, torch.float32:
+        a, b = torch.zeros(99, 99, dtype=dtype), torch.zeros(99, 99, dtype=dtype)
+        call = product.call_of(a, b, None, False, dtype != torch.int8, dtype)
+        problem = call.problem()
+        for route in {route.config: route for route in routes.candidates(problem)}.values():
+            product.plan_route(call, problem, route)(a, b, Epilogue())
+    wide = torch.empty(256, 256, dtype=torch.float16)
+    vt.matmul_chain(wide.expand(500, 256, 256), wide[:, :128], wide[:128])
+    vt.matmul(wide.new_empty(2048, 256), wide.new_empty(5001, 256).T, activation="relu")
+
+
 if __name__ == "__main__":
     chip = CHIPS[sys.argv[1]]
     compiled = compile_instead_of_launching(chip)
     exercise(200, WIDTHS)
     exercise_dense(5, 64)
+    exercise_products(200)
     first = {binary.hash for _, _, binary in compiled}
     for rows in 1, 16, 4096, 140_001:
         exercise(rows, WIDTHS[:3])
+    for rows in 16, 4096, 14_001:
+        exercise_products(rows)
     for frames, side in (16, 47), (3, 129):
         exercise_dense(frames, side)
     later = {name for name, _, binary in compiled if binary.hash not in first}
+    exercise_tiles()
     torch.backends.cuda.matmul.allow_tf32 = True
+    vt.nn.MLP(64, 64, 64)(torch.zeros(100_000, 64))
     exercise(200, WIDTHS[-2:-1])
     report = {"recompiled": sorted(later), "spare_memory": {}, "matrix_units": {}}
     for name, constants, binary in compiled:

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from filelock import FileLock
+from product_oracle import forget_plans, prefer_kernels
 
 from voxtile.dtypes import COMMON
 from voxtile.runtime import device as devices
@@ -109,6 +110,15 @@ def gpu(monkeypatch):
     if not HAS_GPU:
         pytest.skip("needs a GPU")
     return _backend("gpu", monkeypatch)
+
+
+@pytest.fixture
+def eager_kernels(monkeypatch):
+    """Small products take the kernels too."""
+    prefer_kernels(monkeypatch)
+    forget_plans()
+    yield
+    forget_plans()
 
 
 @pytest.fixture

@@ -191,5 +191,8 @@ def check_backend(layer, backend, dtype, *sizes, **counts):
     """`check_layer`, with proof of which path ran."""
     backend.require(dtype)
     check_layer(layer, backend.device, dtype, *sizes, **counts)
-    products = () if dtype == torch.float64 else ("gather_tiles", "multiply_pairs")
-    backend.assert_ran("find_neighbours", *products)
+    if layer.kind == "submanifold" and max(layer.kernel) == 1:
+        tables, products = [], ["product_tiles"]
+    else:
+        tables, products = ["find_neighbours"], ["gather_tiles", "multiply_pairs"]
+    backend.assert_ran(*tables, *products * (dtype != torch.float64))

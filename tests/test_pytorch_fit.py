@@ -3,18 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from opinfo import samples
 from pad_oracle import MODES, relaid, same_bits, small_integers
 
 import voxtile as vt
 
 TORCH_MODES = ["constant", "replicate", "reflect", "circular"]
-
-
-def samples(name, variant, device):
-    from torch.testing._internal.common_methods_invocations import op_db
-
-    (info,) = (op for op in op_db if (op.name, op.variant_test_name) == (name, variant))
-    return list(info.sample_inputs(device, torch.float32, requires_grad=True))
 
 
 @pytest.mark.parametrize("variant", [*TORCH_MODES, "replicate_negative", "relu"])

@@ -1,15 +1,19 @@
 import copy
 import threading
+from unittest.mock import Mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from pad_oracle import small_integers
+from product_oracle import ternary
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import voxtile as vt
 from voxtile import takeover
+from voxtile.gemm import costs, product
+from voxtile.gemm.routes import Library
 
 PADS = [nn.ZeroPad3d(1), nn.ReplicationPad3d(2), nn.ReflectionPad3d(1), nn.CircularPad3d(1)]
 
@@ -84,3 +88,58 @@ def test_compiled_models_are_left_to_the_compiler(kernels, x):
     with vt.use_kernels():
         out = compiled(x)
     assert torch.equal(out, PADS[1](x))
+
+
+@pytest.fixture
+def odd(kernels, eager_kernels, monkeypatch):
+    """Small, misaligned operands that count as large."""
+    monkeypatch.setattr(takeover, "LEAST_OPERANDS", 0)
+    monkeypatch.setattr(
+        product, "costs", Mock(choose=costs.choose, estimate=lambda _, r: 99 * (r == Library()))
+    )
+    return [ternary(shape, torch.float16, kernels.device) for shape in [(9, 21), (21, 5), (5,)]]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda a, b, c: a @ b,
+        lambda a, b, c: torch.matmul(a.view(3, 3, 21), b),
+        lambda a, b, c: a.mm(b),
+        lambda a, b, c: torch.bmm(a[None], b[None]),
+        lambda a, b, c: torch.addmm(c, a, b),
+        lambda a, b, c: torch.baddbmm(c, a[None], b[None]),
+        lambda a, b, c: F.linear(a, weight=b.T, bias=c),
+    ],
+)
+def test_misaligned_products_are_taken_over(kernels, odd, call):
+    a, b = (t.requires_grad_() for t in odd[:2])
+    expected = call(*odd)
+    with vt.use_kernels():
+        out = call(*odd)
+    assert torch.equal(out, expected)
+    assert all(map(torch.equal, *(torch.autograd.grad(y.sum(), (a, b)) for y in (out, expected))))
+    assert kernels.launches["product_tiles"] == 3
+
+
+def test_a_linear_layer_is_taken_over_under_autocast(kernels, odd):
+    layer = nn.Linear(21, 5, device=kernels.device)
+    with torch.autocast(kernels.device.type, torch.float16):
+        expected = layer(odd[0].float())
+        with vt.use_kernels():
+            torch.testing.assert_close(layer(odd[0].float()), expected)
+    assert kernels.launches["product_tiles"] == 1
+
+
+def test_other_products_stay_with_pytorch(kernels, odd):
+    a, b, c = odd
+    with vt.use_kernels():
+        assert torch.equal(a.new_ones(8, 16) @ a.new_ones(16, 8), a.new_full((8, 8), 16))
+        assert torch.equal(torch.addmm(c, a, b, alpha=0), c.expand(9, 5))
+        assert torch.equal(torch.mm(a, b, out=a.new_empty(0)), (a.float() @ b.float()).half())
+        for refused in lambda: a @ a, lambda: a @ b.float(), lambda: torch.mm(a[None], b):
+            with pytest.raises(RuntimeError):
+                refused()
+        out = checkpoint(torch.matmul, a, b.requires_grad_(), use_reentrant=False)
+    out.sum().backward()
+    assert not kernels.launches

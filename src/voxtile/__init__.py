@@ -2,6 +2,8 @@
 
 from voxtile import models, nn
 from voxtile.activation.ops import relu, relu_
+from voxtile.gemm.ops import matmul, matmul_chain
+from voxtile.gemm.tile_padding import TilePadding
 from voxtile.io import read_columns, read_points
 from voxtile.padding.ops import pad, pad_to_multiple, replication_pad3d
 from voxtile.sparse.conv.ops import rulebook, sparse_conv, sparse_conv_transpose, submanifold_conv
@@ -13,7 +15,10 @@ from voxtile.takeover import use_kernels
 __all__ = [
     "Rulebook",
     "SparseTensor",
+    "TilePadding",
     "Voxels",
+    "matmul",
+    "matmul_chain",
     "models",
     "nn",
     "pad",

@@ -2,7 +2,8 @@
 
 import torch
 
+FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
 PACKED_FLOAT4 = torch.float4_e2m1fn_x2
 WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size in bytes
 # Every device of PyTorch's and of Triton's can copy and compare these.
-COMMON = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.uint8, *WORDS.values()}
+COMMON = {*FLOATS, torch.uint8, *WORDS.values()}

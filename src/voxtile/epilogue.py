@@ -13,6 +13,16 @@ class Epilogue(NamedTuple):
     residual: Tensor | None = None
     relu: bool = False
 
+    @property
+    def only_biases(self) -> bool:
+        """Whether it is no more than a bias and a ReLU."""
+        return self.scale is None and self.shift is None and self.residual is None
+
+    def contiguous(self) -> "Epilogue":
+        """As kernels take it."""
+        bias, scale, shift, residual = (t if t is None else t.contiguous() for t in self[:4])
+        return Epilogue(bias, scale, shift, residual, self.relu)
+
     def apply(self, values: Tensor) -> Tensor:
         """The epilogue in PyTorch. `tiles.store_with_epilogue` is its twin inside kernels."""
         if self.bias is not None:

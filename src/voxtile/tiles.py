@@ -29,6 +29,15 @@ def unravel(flat: tl.tensor, axes: tl.tuple, FIRST: tl.constexpr, END: tl.conste
 
 
 @triton.jit
+def offset_at(indices: tl.tuple, axes: tl.tuple, TENSOR: tl.constexpr) -> tl.tensor:
+    """Where indices on `indexing.StridedAxis` axes lead in one of the tensors that share them."""
+    offset = indices[0] * axes[0].strides[TENSOR]
+    for a in tl.static_range(1, len(axes)):
+        offset += indices[a] * axes[a].strides[TENSOR]
+    return offset
+
+
+@triton.jit
 def within(index: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
     """Mask of the indices below SIZE. It folds away where tiles divide SIZE."""
     if SIZE % TILE == 0:
@@ -62,7 +71,10 @@ def dot_split(a: tl.tensor, b_high: tl.tensor, b_low: tl.tensor, total: tl.tenso
 @triton.jit
 def relu(values: tl.tensor) -> tl.tensor:
     """max(values, 0) that keeps NaN."""
-    return tl.where(values < 0, 0, values)
+    if values.dtype == tl.float32:  # one instruction, which counts between two products
+        return tl.maximum(values, 0.0, propagate_nan=tl.PropagateNan.ALL)
+    else:
+        return tl.where(values < 0, 0, values)
 
 
 @triton.jit
@@ -75,6 +87,34 @@ def relu_gradient(grad: tl.tensor, result: tl.tensor) -> tl.tensor:
 def store_with_epilogue(
     out: tl.tensor,
     values: tl.tensor,
+    offsets: tl.tensor,
+    mask: tl.tensor,
+    columns: tl.tensor,
+    real: tl.tensor,
+    bias: tl.tensor,
+    scale: tl.tensor,
+    shift: tl.tensor,
+    residual: tl.tensor,
+    RELU: tl.constexpr,
+) -> None:
+    """Finish a tile of sums and store it. `real` masks its columns, and `mask` its elements."""
+    if bias is not None:
+        values += tl.load(bias + columns, real).to(values.dtype)[None, :]
+    if scale is not None:
+        values *= tl.load(scale + columns, real).to(values.dtype)[None, :]
+    if shift is not None:
+        values += tl.load(shift + columns, real).to(values.dtype)[None, :]
+    if residual is not None:
+        values += tl.load(residual + offsets, mask).to(values.dtype)
+    if RELU:
+        values = relu(values)
+    tl.store(out + offsets, values.to(out.dtype.element_ty), mask)
+
+
+@triton.jit
+def store_rows(
+    out: tl.tensor,
+    values: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
     bias: tl.tensor,
@@ -85,18 +125,10 @@ def store_with_epilogue(
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Finish a float32 tile and store it in a matrix of WIDTH columns. Row -1 is not stored."""
+    """`store_with_epilogue` to any rows of a matrix of WIDTH columns. Row -1 is not stored."""
     real = within(columns, WIDTH, TILE)
     offsets = rows.to(tl.int64)[:, None] * WIDTH + columns[None, :]
     mask = (rows >= 0)[:, None] & real[None, :]
-    if bias is not None:
-        values += tl.load(bias + columns, real).to(tl.float32)[None, :]
-    if scale is not None:
-        values *= tl.load(scale + columns, real).to(tl.float32)[None, :]
-    if shift is not None:
-        values += tl.load(shift + columns, real).to(tl.float32)[None, :]
-    if residual is not None:
-        values += tl.load(residual + offsets, mask).to(tl.float32)
-    if RELU:
-        values = relu(values)
-    tl.store(out + offsets, values.to(out.dtype.element_ty), mask)
+    store_with_epilogue(
+        out, values, offsets, mask, columns, real, bias, scale, shift, residual, RELU
+    )

@@ -2,22 +2,23 @@
 
 import math
 from functools import lru_cache
-from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from voxtile.runtime.indexing import INT32_LIMIT, VECTOR_BYTES, Divisor, ceil_div, divisor
+from voxtile.runtime.indexing import (
+    INT32_LIMIT,
+    VECTOR_BYTES,
+    StridedAxis,
+    ceil_div,
+    divisor,
+    merged_axes,
+)
 from voxtile.runtime.launch import Kernel, Variant
-from voxtile.tiles import relu, relu_gradient, unravel
+from voxtile.tiles import offset_at, relu, relu_gradient, unravel
 
 TILE_BYTES = 4096
-
-
-class _Axis(NamedTuple):
-    size: Divisor
-    strides: tuple[int, ...]  # of the output, x and the gradient
 
 
 @triton.jit
@@ -36,10 +37,7 @@ def _apply(
 def _offsets(
     indices: tl.tuple, axes: tl.tuple, TENSOR: tl.constexpr, RUN: tl.constexpr
 ) -> tl.tensor:
-    offsets = indices[0] * axes[0].strides[TENSOR]
-    for a in tl.static_range(1, len(axes)):
-        offsets += indices[a] * axes[a].strides[TENSOR]
-    return offsets.to(tl.int64)[:, None] * RUN + tl.arange(0, RUN)[None, :]
+    return offset_at(indices, axes, TENSOR).to(tl.int64)[:, None] * RUN + tl.arange(0, RUN)[None, :]
 
 
 @Kernel
@@ -71,22 +69,11 @@ def relu_tiles(
         _apply(out, x, grad, (element, element, element), element < count)
 
 
-def _merged_axes(shape: tuple[int, ...], strides: tuple[tuple[int, ...], ...]) -> list[list[int]]:
-    """[size, *strides] for the fewest axes, in the output's order from the innermost."""
-    merged: list[list[int]] = []
-    for size, *steps in sorted(zip(shape, *strides, strict=True), key=lambda axis: axis[1]):
-        if merged and steps == [merged[-1][0] * step for step in merged[-1][1:]]:
-            merged[-1][0] *= size
-        elif size > 1:
-            merged.append([size, *steps])
-    return merged
-
-
 @lru_cache(maxsize=1024)
 def _plan(
     shape: tuple[int, ...], strides: tuple[tuple[int, ...], ...], itemsize: int, aligned: bool
 ) -> tuple[int, int, Variant]:
-    merged, count, run = _merged_axes(shape, strides), math.prod(shape), 1
+    merged, count, run = merged_axes(shape, strides), math.prod(shape), 1
     if merged and merged[0][1:] == [1, 1, 1]:
         outer = [step for axis in merged[1:] for step in axis[1:]]
         wide = VECTOR_BYTES // itemsize
@@ -99,7 +86,7 @@ def _plan(
                 axis[1:] = [step // run for step in axis[1:]]
     reach = sum(size * max(steps) for size, *steps in merged)
     long = bool(merged) and max(count, reach) >= INT32_LIMIT
-    axes = tuple(_Axis(divisor(size, long), tuple(steps)) for size, *steps in merged)
+    axes = tuple(StridedAxis(divisor(size, long), tuple(steps)) for size, *steps in merged)
     tile = TILE_BYTES // itemsize // run
     variant = relu_tiles.bind(axes or 0, AXES=len(axes), RUN=run, TILE=tile, LONG=long)
     return ceil_div(count, tile), count, variant

@@ -32,6 +32,7 @@ BACKWARD_ROWS = Config(8, 128, 4, 4, 1)
 
 SECTOR_BYTES = 32
 LEAST_ELEMENTS_FOR_ROWS = 2**20  # smaller targets need all the programs they can get
+LEAST_ELEMENTS_TO_TRANSPOSE = 2**17
 LEAST_TILES_IN_A_ROW = 16
 MOST_LOOPS = 5  # with more, the state of several rows no longer fits in registers
 
@@ -67,12 +68,13 @@ def _fewest_axes(sizes: list[int], columns: int) -> int:
 
 def split(sources: list[Source], sizes: list[int], itemsize: int, backward: bool) -> Split:
     """The tile for elements that are loaded one by one, and which axes number its columns."""
-    if math.prod(sizes) < LEAST_ELEMENTS_FOR_ROWS:
-        return Split(SMALL, len(sizes))
-    if sources[0].stride * itemsize >= SECTOR_BYTES:  # a transposed view
+    total = math.prod(sizes)
+    if sources[0].stride * itemsize >= SECTOR_BYTES and total >= LEAST_ELEMENTS_TO_TRANSPOSE:
         for count, source in enumerate(sources):
             if source.stride == 1 and min(sizes[count], math.prod(sizes[:count])) >= 16:
                 return Split(TRANSPOSED, count)
+    if total < LEAST_ELEMENTS_FOR_ROWS:
+        return Split(SMALL, len(sizes))
 
     if backward and sum(source.axis.repeats for source in sources) > MOST_LOOPS:
         return Split(MANY_LOOPS, _fewest_axes(sizes, 4 * MANY_LOOPS.columns))

@@ -18,6 +18,10 @@ class Chip(NamedTuple):
     def is_amd(self) -> bool:
         return self.architecture.startswith("gfx")
 
+    @property
+    def is_hopper(self) -> bool:
+        return self.architecture == "sm_90"
+
 
 @cache
 def kernel_chip(device: torch.device) -> Chip | None:
@@ -38,6 +42,13 @@ def tf32_allowed() -> bool:
     """Whether the user lets float32 products round their operands to TF32."""
     # This getter also reflects allow_tf32 and set_float32_matmul_precision.
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+def precision(chip: Chip, dtype: torch.dtype) -> str:
+    """How operands enter a product. "split" gives float32 accuracy from narrower parts."""
+    if dtype != torch.float32 or chip.is_amd:
+        return "ieee"
+    return "tf32" if tf32_allowed() else "split"
 
 
 def product_dtype(tensor: torch.Tensor) -> torch.dtype:

@@ -5,10 +5,15 @@ from typing import NamedTuple
 # Below this, the sum of two sizes or offsets still fits in int32.
 INT32_LIMIT = 2**30
 VECTOR_BYTES = 16  # the widest load or store
+LEAST_SIDE = 16  # of a matrix instruction
 
 
 def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
+
+
+def round_up(count: int, size: int) -> int:
+    return ceil_div(count, size) * size
 
 
 def power_of_two(count: int) -> int:
@@ -31,3 +36,21 @@ def divisor(value: int, long: bool) -> Divisor:
     multiplier = (((1 << shift) - value) << bits) // value + 1
     signed = multiplier - (multiplier >> bits - 1 << bits)
     return Divisor(value, signed, shift)
+
+
+class StridedAxis(NamedTuple):
+    """An axis that several tensors share, each with its own stride."""
+
+    size: Divisor
+    strides: tuple[int, ...]
+
+
+def merged_axes(shape: tuple[int, ...], strides: tuple[tuple[int, ...], ...]) -> list[list[int]]:
+    """[size, *strides] for the fewest axes, in the first tensor's order from the innermost."""
+    merged: list[list[int]] = []
+    for size, *steps in sorted(zip(shape, *strides, strict=True), key=lambda axis: axis[1]):
+        if merged and steps == [merged[-1][0] * step for step in merged[-1][1:]]:
+            merged[-1][0] *= size
+        elif size > 1:
+            merged.append([size, *steps])
+    return merged

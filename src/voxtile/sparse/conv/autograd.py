@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from voxtile.epilogue import Epilogue
+from voxtile.gemm.matmul_operator import MATMUL
+from voxtile.gemm.product import product
 from voxtile.sparse.conv import portable
-from voxtile.sparse.rulebook.book import Gather, Rulebook
+from voxtile.sparse.rulebook.book import Gather, Rulebook, SubmanifoldRulebook
 from voxtile.sparse.rulebook.sites import Table
 
 
@@ -85,16 +87,32 @@ class _Convolution(torch.autograd.Function):
         return grad_rows, grad_weight, None, None, grad_bias, None, grad_shift, grad_residual, None
 
 
+def _pointwise(rows: Tensor, weight: Tensor, epilogue: Epilogue, tracked: bool) -> Tensor:
+    """Each row meets only itself, so this is a plain product and needs no table."""
+    matrix = weight.to(rows.dtype).flatten(1).mT
+    if not tracked:
+        return product(rows, matrix, epilogue.contiguous(), sparse=True)
+    bias = None if epilogue.bias is None else epilogue.bias.to(rows.dtype)
+    if epilogue.only_biases:
+        return MATMUL(rows, matrix, bias, epilogue.relu, True)
+    return (
+        epilogue._replace(bias=None).apply(MATMUL(rows, matrix, bias, False, True)).to(rows.dtype)
+    )
+
+
 def convolve(
     rows: Tensor, weight: Tensor, book: Rulebook, to_fine: bool, epilogue: Epilogue
 ) -> Tensor:
     """Carry `rows` through `weight` [outputs, *kernel, inputs] to the rulebook's other sites."""
     tensors = rows, weight, *epilogue[:4]
-    if not (torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)):
+    tracked = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    if isinstance(book, SubmanifoldRulebook) and weight.shape[1:-1].numel() == 1:
+        return _pointwise(rows, weight, epilogue, tracked)
+    if not tracked:
         return _multiply(book.gather(rows, to_fine), _flat(weight, rows.dtype), epilogue)
     if epilogue.scale is not None and epilogue.scale.requires_grad:
         # The scale's gradient needs the unscaled product, which a fused kernel never stores.
-        product = convolve(rows, weight, book, to_fine, Epilogue(epilogue.bias))
-        return epilogue._replace(bias=None).apply(product).to(rows.dtype)
+        unscaled = convolve(rows, weight, book, to_fine, Epilogue(epilogue.bias))
+        return epilogue._replace(bias=None).apply(unscaled).to(rows.dtype)
     out: Tensor = _Convolution.apply(rows, weight, book, to_fine, *epilogue)
     return out

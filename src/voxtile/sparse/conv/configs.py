@@ -6,13 +6,10 @@ They come from `benchmarks/tune.py` on an H100. Other chips get them cut to thei
 from functools import cache
 from typing import NamedTuple
 
-import torch
-
-from voxtile.runtime.device import Chip, tf32_allowed
-from voxtile.runtime.indexing import ceil_div, power_of_two
+from voxtile.runtime.device import Chip
+from voxtile.runtime.indexing import LEAST_SIDE, ceil_div, power_of_two
 from voxtile.sparse.rulebook.tiled import TILE_ROWS
 
-LEAST_SIDE = 16  # of a matrix instruction
 INDEX_MEMORY = 6144  # bytes of shared memory left for row indices and barriers
 
 
@@ -33,13 +30,6 @@ class PairConfig(NamedTuple):
     precision: str
 
 
-def precision(chip: Chip, dtype: torch.dtype) -> str:
-    """How operands enter a product. "split" gives float32 accuracy from narrower parts."""
-    if dtype != torch.float32 or chip.is_amd:
-        return "ieee"
-    return "tf32" if tf32_allowed() else "split"
-
-
 def _side(channels: int, most: int) -> int:
     return min(max(power_of_two(channels), LEAST_SIDE), most)
 
@@ -52,7 +42,7 @@ def _fits(chip: Chip, step_bytes: int, stages: int) -> bool:
 @cache
 def gather_config(chip: Chip, size: int, precision: str, inputs: int, outputs: int) -> GatherConfig:
     """For elements of `size` bytes."""
-    hopper = chip.architecture == "sm_90"
+    hopper = chip.is_hopper
     weight_parts = 2 if precision == "split" else 1
     columns = _side(outputs, 128 // weight_parts)
     if hopper and size == 2 and outputs % 256 == 0:

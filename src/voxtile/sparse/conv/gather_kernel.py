@@ -5,7 +5,8 @@ from torch import Tensor
 
 from voxtile import tiles
 from voxtile.epilogue import Epilogue
-from voxtile.runtime.indexing import VECTOR_BYTES, ceil_div
+from voxtile.runtime import device
+from voxtile.runtime.indexing import LEAST_SIDE, VECTOR_BYTES, ceil_div
 from voxtile.runtime.launch import Kernel
 from voxtile.sparse.conv import configs
 from voxtile.sparse.conv.operands import aligned
@@ -115,7 +116,7 @@ def gather_tiles(
         else:
             total = tl.dot(gathered, matrix, total, input_precision=PRECISION)
 
-    tiles.store_with_epilogue(
+    tiles.store_rows(
         out, total, targets, columns, bias, scale, shift, residual, RELU, OUTPUTS, COLUMNS
     )
 
@@ -140,7 +141,7 @@ def gather_multiply(
     """As the portable `gather_multiply`. `weight` is contiguous, or a contiguous one transposed."""
     rows = aligned(rows)
     outputs, _, inputs = weight.shape
-    precision = configs.precision(table.chip, rows.dtype)
+    precision = device.precision(table.chip, rows.dtype)
     if inputs != rows.shape[1] or weight.stride(1) * weight.element_size() % VECTOR_BYTES:
         weight = aligned(weight)
     if precision == "split":
@@ -153,7 +154,7 @@ def gather_multiply(
     gather_tiles(
         packed.schedule.shape[0] * ceil_div(outputs, config.columns),
         *(rows, weight, out, *packed),
-        *(None if part is None else part.contiguous() for part in epilogue[:4]),
+        *epilogue.contiguous()[:4],
         RELU=epilogue.relu,
         MIRROR=mirror,
         **_layout(weight),
@@ -161,7 +162,7 @@ def gather_multiply(
         ROWS=TILE_ROWS,
         COLUMNS=config.columns,
         DEPTH=config.depth,
-        PACK=ceil_div(configs.LEAST_SIDE, config.depth),
+        PACK=ceil_div(LEAST_SIDE, config.depth),
         num_warps=config.warps,
         num_stages=config.stages,
     )

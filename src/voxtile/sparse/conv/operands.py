@@ -3,8 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from voxtile.runtime.indexing import VECTOR_BYTES, ceil_div, power_of_two
-from voxtile.sparse.conv.configs import LEAST_SIDE
+from voxtile.runtime.indexing import LEAST_SIDE, VECTOR_BYTES, power_of_two, round_up
 
 
 def aligned_channels(channels: int, item_size: int) -> int:
@@ -12,7 +11,7 @@ def aligned_channels(channels: int, item_size: int) -> int:
     vector = VECTOR_BYTES // item_size
     if channels < LEAST_SIDE:  # several taps then share one product
         return max(power_of_two(channels), 2)
-    return ceil_div(channels, vector) * vector
+    return round_up(channels, vector)
 
 
 def aligned(values: Tensor) -> Tensor:

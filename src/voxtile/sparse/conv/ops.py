@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from voxtile.arguments import PerAxis, per_axis
+from voxtile.dtypes import FLOATS
 from voxtile.epilogue import Epilogue
 from voxtile.runtime.compiling import untraced
 from voxtile.runtime.device import product_dtype
@@ -15,7 +16,6 @@ from voxtile.sparse.rulebook.book import Rulebook
 from voxtile.sparse.rulebook.domain import Domain
 from voxtile.sparse.tensor import SparseTensor
 
-DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 MAX_WEIGHT_ELEMENTS = 2**30
 
 
@@ -132,7 +132,7 @@ def _check_sparse(name: str, value: SparseTensor) -> None:
 
 
 def _check_operand(name: str, value: Tensor, device: torch.device) -> None:
-    if not isinstance(value, Tensor) or value.dtype not in DTYPES:
+    if not isinstance(value, Tensor) or value.dtype not in FLOATS:
         got = value.dtype if isinstance(value, Tensor) else type(value).__name__
         raise TypeError(f"{name} must be a float16, bfloat16, float32 or float64 tensor, got {got}")
     if value.device != device:

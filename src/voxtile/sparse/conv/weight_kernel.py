@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from voxtile import tiles
+from voxtile.runtime import device
 from voxtile.runtime.indexing import ceil_div, power_of_two
 from voxtile.runtime.launch import Kernel
 from voxtile.sparse.conv import configs
@@ -99,7 +100,7 @@ def multiply_pairs(
         else:
             out_rows = outputs * TAPS + tap
         out_rows = tl.where(tiles.within(outputs, OUTPUTS, OUTPUT_TILE), out_rows, -1)
-        tiles.store_with_epilogue(
+        tiles.store_rows(
             out, total, out_rows, inputs, None, None, None, None, False, INPUTS, INPUT_TILE
         )
 
@@ -139,7 +140,7 @@ def weight_gradient(
     """As the portable `weight_gradient`."""
     outputs, taps, inputs = grad.shape[1], table.taps, rows.shape[1]
     grad, rows = aligned(grad), aligned(rows)
-    precision = configs.precision(table.chip, rows.dtype)
+    precision = device.precision(table.chip, rows.dtype)
     config = configs.pair_config(table.chip, rows.itemsize, precision, inputs, outputs, taps)
     blocks = ceil_div(outputs, config.outputs) * ceil_div(inputs, config.inputs)
     partial = config.workers > taps

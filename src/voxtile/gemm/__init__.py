@@ -1,0 +1,1 @@
+"""Matrix products of any size, alone and chained."""

@@ -1,0 +1,126 @@
+"""Run a chain of two products: in one kernel where that pays, and else one after the other."""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from voxtile.epilogue import Epilogue
+from voxtile.gemm import costs, portable
+from voxtile.gemm.configs import ChainConfig, chain_config, kernel_precision
+from voxtile.gemm.copies import Operand, widened
+from voxtile.gemm.matrices import Facts, Matrix, addressing, batch_of, facts, matrix
+from voxtile.gemm.product import product
+from voxtile.gemm.tile_padding import TilePadding
+from voxtile.runtime import device
+from voxtile.runtime.indexing import LEAST_SIDE, VECTOR_BYTES, ceil_div, power_of_two
+
+LEAST_STEPS_FOR_COPIES = 1000  # in all programs together. Fewer do not repay a launch.
+
+
+class Chain(NamedTuple):
+    """All that a plan depends on."""
+
+    chip: device.Chip
+    dtype: torch.dtype
+    precision: str
+    operands: tuple[Facts, ...]  # a, b0, b1, and the first, second and last addend
+    relu: bool
+
+    def matrices(self) -> list[Matrix]:
+        return list(map(matrix, self.operands))
+
+    def sizes(self) -> tuple[int, int, int, int]:
+        a, _, b1 = self.matrices()[:3]
+        return a.shape[-2], b1.shape[-2], a.shape[-1], b1.shape[-1]
+
+    def widths(self) -> tuple[int, int]:
+        """Of the tiles that span K and O."""
+        _, _, k, o = self.sizes()
+        return max(power_of_two(k), LEAST_SIDE), max(power_of_two(o), LEAST_SIDE)
+
+    def fusion(self) -> tuple[ChainConfig, TilePadding] | None:
+        setting, widths = (self.chip, self.dtype.itemsize, self.precision), self.widths()
+        config = chain_config(*setting, *widths, self.operands[3] is not None)
+        if config is None:
+            return None
+        padding = TilePadding(self.sizes(), (config.rows, config.middle, *widths))
+        samples = math.prod(batch_of(*self.matrices()[:3]))
+        return (config, padding) if costs.fusion_pays(*setting, samples, padding, config) else None
+
+    def streamed(self, source: Matrix, steps: float) -> Operand:
+        """An operand that every program reads."""
+        return widened(source, self.dtype) if steps >= LEAST_STEPS_FOR_COPIES else Operand(source)
+
+    def constants(self, config: ChainConfig) -> dict[str, object]:
+        return {
+            "RELU": self.relu,
+            "PRECISION": kernel_precision(self.precision),
+            "num_warps": config.warps,
+            "num_stages": config.stages,
+        }
+
+
+def chain_of(
+    a: Tensor, b0: Tensor, b1: Tensor, *addends: Tensor | None, relu: bool, any_rows: bool
+) -> Chain | None:
+    """None where no kernel can serve."""
+    chip, dtype = device.kernel_chip(a.device), a.dtype
+    if chip is None or dtype == torch.float64 or not (a.numel() and b0.numel() and b1.numel()):
+        return None
+    operands = facts(a, any_rows), facts(b0), facts(b1), *map(facts, addends)
+    return Chain(chip, dtype, device.precision(chip, dtype), operands, relu)
+
+
+@lru_cache(maxsize=1024)
+def plan(chain: Chain) -> Callable[..., Tensor] | None:
+    from voxtile.gemm.chain_kernel import chain_tiles  # imports Triton
+
+    if (fusion := chain.fusion()) is None:
+        return None
+    (config, padding), (a, b0, b1, *addends) = fusion, chain.matrices()
+    (m, n, k, o), batch = padding.sizes, batch_of(a, b0, b1)
+    samples, vector = math.prod(batch), VECTOR_BYTES // chain.dtype.itemsize
+    steps = samples * padding.grid[0] * ceil_div(n, config.middle)
+    of_b0, of_b1 = chain.streamed(b0, steps), chain.streamed(b1, steps)
+    whole = Matrix.dense(*batch, m, o), a, of_b0.matrix, of_b1.matrix, None, None, None
+    places = addressing(batch, vector, whole, addends)
+    variant = chain_tiles.bind(
+        (n, k, o),
+        places.batch,
+        places.steps,
+        **places.constants(padding),
+        **chain.constants(config),
+    )
+
+    def run(a: Tensor, b0: Tensor, b1: Tensor, *addends: Tensor | None) -> Tensor:
+        rows = a.shape[-2]
+        out = a.new_empty((*batch, rows, o))
+        arguments = out, a, of_b0.of(b0), of_b1.of(b1), *addends, rows
+        variant.launch(samples * ceil_div(rows, config.rows), arguments)
+        return out
+
+    return run
+
+
+def chained_product(
+    a: Tensor,
+    b0: Tensor,
+    b1: Tensor,
+    first: Tensor | None,
+    second: Tensor | None,
+    last: Tensor | None,
+    relu: bool,
+    sparse: bool,
+) -> Tensor:
+    """relu(a @ b0 + first + second) @ b1 + last, without gradients."""
+    chain = chain_of(a, b0, b1, first, second, last, relu=relu, any_rows=sparse)
+    if chain is None and a.is_cpu:
+        return portable.chain_in_chunks(a, b0, b1, first, second, last, relu)
+    if chain is not None and (fused := plan(chain)) is not None:
+        return fused(a, b0, b1, first, second, last)
+    hidden = product(a, b0, Epilogue(portable.added(first, second), relu=relu), sparse)
+    return product(hidden, b1, Epilogue(last), sparse)

@@ -1,0 +1,78 @@
+"""`voxtile::matmul` and its gradients, which are products too."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from voxtile.activation.ops import GRADIENT as RELU_GRADIENT
+from voxtile.epilogue import Epilogue
+from voxtile.gemm import portable
+from voxtile.gemm.product import product
+from voxtile.runtime.operator import Operator
+
+
+class Form(NamedTuple):
+    """An input's shape and order. A gradient that shares them saves autograd a copy."""
+
+    shape: torch.Size
+    transposed: bool
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Form":
+        by_columns = tensor.ndim >= 2 and tensor.stride(-2) == 1 and tensor.stride(-1) != 1
+        return Form(tensor.shape, by_columns)
+
+
+def allocate_product(a: Tensor, *rest: Tensor) -> Tensor:
+    batch = torch.broadcast_shapes(a.shape[:-2], *(t.shape[:-2] for t in rest))
+    shape = *batch, a.shape[-2], rest[-1].shape[-1]
+    return a.new_empty(shape, dtype=portable.result_dtype(a.dtype))
+
+
+def _in_form(left: Tensor, right: Tensor, form: Form) -> Tensor:
+    if form.transposed:
+        return MATMUL(right.mT, left.mT, None, False, False).mT.sum_to_size(form.shape)
+    return MATMUL(left, right, None, False, False).sum_to_size(form.shape)
+
+
+def left_gradient(grad: Tensor, a: Form, b: Tensor, sparse: bool) -> Tensor:
+    return MATMUL(grad, b.mT, None, False, True) if sparse else _in_form(grad, b.mT, a)
+
+
+def right_gradient(grad: Tensor, a: Tensor, b: Form, sparse: bool) -> Tensor:
+    if sparse:  # here the row count is K, on which our routes and masks would depend
+        return portable.product(grad.mT, a, None, False).mT
+    if len(b.shape) == 2 and a.ndim > 2:  # one long sum, in place of a matrix for each sample
+        rows = math.prod(a.shape[:-1])
+        a, grad = a.reshape(rows, b.shape[0]), grad.reshape(rows, b.shape[1])
+    return _in_form(a.mT, grad, b)
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    a, b, bias, relu, ctx.sparse = inputs
+    for_a, for_b = ctx.needs_input_grad[:2]
+    ctx.forms = Form.of(a), Form.of(b), None if bias is None else bias.shape
+    ctx.save_for_backward(a if for_b else None, b if for_a else None, output if relu else None)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (a, b, activated), (a_form, b_form, bias_shape) = ctx.saved_tensors, ctx.forms
+    for_a, for_b, for_bias = ctx.needs_input_grad[:3]
+    if activated is not None:
+        grad = RELU_GRADIENT(grad, activated.detach())
+    grad_a = left_gradient(grad, a_form, b, ctx.sparse) if for_a else None
+    grad_b = right_gradient(grad, a, b_form, ctx.sparse) if for_b else None
+    return grad_a, grad_b, grad.sum_to_size(bias_shape) if for_bias else None, None, None
+
+
+MATMUL = Operator(
+    "matmul",
+    "(Tensor a, Tensor b, Tensor? bias, bool relu, bool sparse) -> Tensor",
+    run=lambda a, b, bias, relu, sparse: product(a, b, Epilogue(bias, relu=relu), sparse),
+    portable=lambda a, b, bias, relu, sparse: portable.product(a, b, bias, relu),
+    fake=lambda a, b, *_: allocate_product(a, b),
+    keep=_keep,
+    backward=_backward,
+)

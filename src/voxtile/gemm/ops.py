@@ -1,0 +1,123 @@
+"""The public products. They check their arguments, and bring them to the operators' form."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from voxtile.gemm import checks, portable
+from voxtile.gemm.chain_operator import CHAIN
+from voxtile.gemm.matmul_operator import MATMUL
+from voxtile.runtime import device
+from voxtile.runtime.operator import is_watched
+
+Activation = Literal["relu"] | None
+# With fewer multiplications, no route is worth the host time that it takes to find one.
+LEAST_WORK = 2**22
+
+
+def _folds(a: Tensor, weights: Sequence[Tensor], addends: Sequence[Tensor | None]) -> bool:
+    """Whether the batch can join the rows, which makes one large product out of many."""
+    return (
+        a.ndim > 2
+        and all(weight.ndim == 2 for weight in weights)
+        and all(addend is None or addend.ndim < 2 for addend in addends)
+        and a.is_contiguous()
+    )
+
+
+def _run(a: Tensor, b: Tensor, bias: Tensor | None, relu: bool, sparse: bool) -> Tensor:
+    """Where no kernel of ours would run, PyTorch's own autograd costs the host less."""
+    if not is_watched():
+        work = max(a.numel() * b.shape[-1], a.shape[-2] * b.numel())
+        small = work < LEAST_WORK and not sparse and a.dtype != torch.int8
+        if small or device.kernel_chip(a.device) is None:
+            return portable.product(a, b, bias, relu)
+    return MATMUL(a, b, bias, relu, sparse)
+
+
+def multiply(
+    a: Tensor, b: Tensor, bias: Tensor | None, activation: Activation, sparse: bool
+) -> Tensor:
+    """`matmul`. If `a` holds a sparse tensor's rows, no compile depends on their number."""
+    relu, a, b = checks.is_relu(activation), checks.operand("a", a), checks.operand("b", b)
+    shape = checks.product_shape("a", a, a.shape, "b", b)
+    if bias is not None:
+        bias = checks.addend("bias", bias, a, portable.result_dtype(a.dtype), shape)
+    if a.ndim > 1 and b.ndim > 1 and not _folds(a, [b], [bias]):
+        return _run(a, b, bias, relu, sparse)
+    if b.ndim == 1:
+        b, bias = b[:, None], bias if bias is None else bias[..., None]
+    if a.ndim == 1:
+        a, bias = a[None], bias if bias is None or bias.ndim < 2 else bias[..., None, :]
+    if _folds(a, [b], [bias]):
+        a = a.flatten(0, -2)
+    return _run(a, b, bias, relu, sparse).view(shape)
+
+
+def matmul(
+    a: Tensor, b: Tensor, *, bias: Tensor | None = None, activation: Activation = None
+) -> Tensor:
+    """activation(a @ b + bias), contiguous, with the shapes and broadcasting of `torch.matmul`.
+
+    `bias` broadcasts to the result. int8 operands give int32.
+    """
+    return multiply(a, b, bias, activation, False)
+
+
+def multiply_twice(
+    a: Tensor,
+    b0: Tensor,
+    b1: Tensor,
+    add0: Tensor | Sequence[Tensor] | None,
+    activation: Activation,
+    add1: Tensor | None,
+    sparse: bool,
+) -> Tensor:
+    """`matmul_chain`, with `sparse` as in `multiply`."""
+    relu = checks.is_relu(activation)
+    a, b0, b1 = checks.operand("a", a), checks.operand("b0", b0), checks.operand("b1", b1)
+    middle = checks.product_shape("a", a, a.shape, "b0", b0)
+    shape = checks.product_shape("a @ b0", a, middle, "b1", b1)
+    if a.dtype == torch.int8:
+        raise TypeError(
+            "matmul_chain takes floats, since its intermediate keeps their dtype: got int8"
+        )
+    if b0.ndim < 2 or b1.ndim < 2:
+        raise ValueError(f"b0 and b1 must be matrices, got {tuple(b0.shape)} and {tuple(b1.shape)}")
+    listed: Sequence[Any] = (
+        add0 if isinstance(add0, (tuple, list)) else [] if add0 is None else [add0]
+    )
+    addends = [checks.addend("add0", tensor, a, a.dtype, middle) for tensor in listed]
+    if add1 is not None:
+        add1 = checks.addend("add1", add1, a, a.dtype, shape)
+    if a.ndim == 1 and b0.ndim + b1.ndim > 4:
+        raise ValueError(f"with batched b0 or b1, a must be a matrix, got {tuple(a.shape)}")
+
+    first, second, *more = *addends, None, None
+    for tensor in more:  # the kernel takes two
+        second = portable.added(second, tensor)
+    if a.ndim == 1:
+        a = a[None]
+    elif _folds(a, [b0, b1], [first, second, add1]):
+        a = a.flatten(0, -2)
+    out = CHAIN(a, b0, b1, first, second, add1, relu, sparse)
+    return out if out.ndim == len(shape) else out.view(shape)
+
+
+def matmul_chain(
+    a: Tensor,
+    b0: Tensor,
+    b1: Tensor,
+    *,
+    add0: Tensor | Sequence[Tensor] | None = (),
+    activation: Activation = None,
+    add1: Tensor | None = None,
+) -> Tensor:
+    """activation(a @ b0 + sum(add0)) @ b1 + add1, in one kernel where that is faster.
+
+    Batches and addends broadcast. The intermediate is rounded to the operands' dtype, and is not
+    kept for the backward pass.
+    """
+    return multiply_twice(a, b0, b1, add0, activation, add1, False)
