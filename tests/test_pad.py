@@ -83,7 +83,11 @@ def test_every_small_pad_of_one_axis(backend, mode):
             check(backend, [length], [(before, after)], mode, dtype=torch.float32)
 
 
-AS_IF_HUGE = {"LEAST_ELEMENTS_FOR_ROWS": 0, "LEAST_TILES_IN_A_ROW": 4}
+AS_IF_HUGE = {
+    "LEAST_ELEMENTS_FOR_ROWS": 0,
+    "LEAST_ELEMENTS_TO_TRANSPOSE": 0,
+    "LEAST_TILES_IN_A_ROW": 4,
+}
 LARGE = {
     "rows": ([1, 32, 3, 27, 28], CAUSAL, {"COLUMN_AXES": 3}),
     "odd rows": ([61, 45, 51], [(0, 0), (1, 0), (3, 1)], {"COLUMN_AXES": 2, "RAGGED": False}),

@@ -58,6 +58,15 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
     return (out.relu_() if relu else out).contiguous()
 
 
+def unrounded_product(a: Tensor, b: Tensor) -> Tensor:
+    """Of two matrices, in float32 or wider. No part of a long sum is rounded to less."""
+    wide = torch.promote_types(a.dtype, torch.float32)
+    with torch._C._DisableAutocast():
+        if a.is_cuda and a.dtype != wide and a.numel():
+            return torch.mm(a, b, out_dtype=wide)
+        return a.to(wide) @ b.to(wide)
+
+
 def added(first: Tensor | None, second: Tensor | None) -> Tensor | None:
     return first if first is None or second is None else first + second
 

@@ -150,8 +150,7 @@ def product(a: Tensor, b: Tensor, epilogue: Epilogue, sparse: bool = False) -> T
         epilogue.bias is None or a.dtype in (epilogue.bias.dtype, torch.int8)
     ):
         return _by_pytorch(a, b, epilogue)
-    wide = torch.promote_types(a.dtype, torch.float32)
-    return epilogue.apply(portable.product(a.to(wide), b.to(wide), None, False)).to(a.dtype)
+    return epilogue.apply(portable.unrounded_product(a, b)).to(a.dtype)
 
 
 @lru_cache(maxsize=1024)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from voxtile.epilogue import Epilogue
-from voxtile.gemm.matmul_operator import MATMUL
+from voxtile.gemm.portable import unrounded_product
 from voxtile.gemm.product import product
 from voxtile.sparse.conv import portable
-from voxtile.sparse.rulebook.book import Gather, Rulebook, SubmanifoldRulebook
+from voxtile.sparse.rulebook.book import Gather, Rulebook
 from voxtile.sparse.rulebook.sites import Table
 
 
@@ -28,6 +28,8 @@ def _path(table: Table, dtype: torch.dtype) -> tuple[ModuleType, ModuleType]:
 
 
 def _multiply(gather: Gather, weight: Tensor, epilogue: Epilogue) -> Tensor:
+    if gather.table is None:
+        return product(gather.rows, weight[:, 0].mT, epilogue.contiguous(), sparse=True)
     path, _ = _path(gather.table, weight.dtype)
     out: Tensor = path.gather_multiply(*gather, weight, epilogue)
     return out
@@ -51,7 +53,7 @@ class _Convolution(torch.autograd.Function):
         epilogue = Epilogue(*parts)
         gather, flat = book.gather(rows, to_fine), _flat(weight, rows.dtype)
         out = _multiply(gather, flat, epilogue)
-        ctx.book, ctx.to_fine = book, to_fine
+        ctx.book, ctx.to_fine, ctx.is_pointwise = book, to_fine, gather.table is None
         ctx.weight_shape, ctx.weight_dtype = weight.shape, weight.dtype
         # The weight gradient pairs every coarse row with the merged fine rows.
         paired = (rows if to_fine else gather.rows) if ctx.needs_input_grad[1] else None
@@ -78,7 +80,11 @@ class _Convolution(torch.autograd.Function):
             back = ctx.book.gather(grad, not ctx.to_fine)
         if for_rows:
             grad_rows = _multiply(back, weight.permute(2, 1, 0), Epilogue())
-        if for_weight:
+        if for_weight and ctx.is_pointwise:
+            grad_weight = (
+                unrounded_product(grad.mT, rows).to(ctx.weight_dtype).view(ctx.weight_shape)
+            )
+        elif for_weight:
             table = ctx.book.to_coarse
             _, path = _path(table, grad.dtype)
             grad_weight = path.weight_gradient(
@@ -87,28 +93,12 @@ class _Convolution(torch.autograd.Function):
         return grad_rows, grad_weight, None, None, grad_bias, None, grad_shift, grad_residual, None
 
 
-def _pointwise(rows: Tensor, weight: Tensor, epilogue: Epilogue, tracked: bool) -> Tensor:
-    """Each row meets only itself, so this is a plain product and needs no table."""
-    matrix = weight.to(rows.dtype).flatten(1).mT
-    if not tracked:
-        return product(rows, matrix, epilogue.contiguous(), sparse=True)
-    bias = None if epilogue.bias is None else epilogue.bias.to(rows.dtype)
-    if epilogue.only_biases:
-        return MATMUL(rows, matrix, bias, epilogue.relu, True)
-    return (
-        epilogue._replace(bias=None).apply(MATMUL(rows, matrix, bias, False, True)).to(rows.dtype)
-    )
-
-
 def convolve(
     rows: Tensor, weight: Tensor, book: Rulebook, to_fine: bool, epilogue: Epilogue
 ) -> Tensor:
     """Carry `rows` through `weight` [outputs, *kernel, inputs] to the rulebook's other sites."""
     tensors = rows, weight, *epilogue[:4]
-    tracked = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-    if isinstance(book, SubmanifoldRulebook) and weight.shape[1:-1].numel() == 1:
-        return _pointwise(rows, weight, epilogue, tracked)
-    if not tracked:
+    if not (torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)):
         return _multiply(book.gather(rows, to_fine), _flat(weight, rows.dtype), epilogue)
     if epilogue.scale is not None and epilogue.scale.requires_grad:
         # The scale's gradient needs the unscaled product, which a fused kernel never stores.

@@ -14,7 +14,7 @@ class Gather(NamedTuple):
     """Rows, and the table to read them by. With `mirror`, the table lists the taps backwards."""
 
     rows: Tensor
-    table: Table
+    table: Table | None  # None if each row meets only itself, as in a plain product
     mirror: bool = False
 
 
@@ -95,6 +95,8 @@ class SubmanifoldRulebook(Rulebook):
         return self.to_coarse.with_neighbours(neighbours)
 
     def gather(self, rows: Tensor, to_fine: bool) -> Gather:
+        if self._geometry.taps == 1:
+            return Gather(rows, None)
         if to_fine and self._fine.has_duplicates:
             rows = torch.cat([self._fine.merge(rows), rows])
             return Gather(rows, self._back_with_duplicates, mirror=True)
