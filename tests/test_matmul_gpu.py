@@ -21,6 +21,13 @@ def route(m, n, k, chip=H100):
     return costs.choose(Problem(chip, 2, "ieee", 1, (m, n, k), a, b))
 
 
+@pytest.fixture
+def products():
+    """PyTorch's settings for products, restored afterwards."""
+    yield torch.backends.cuda.matmul
+    torch.backends.cuda.matmul.allow_tf32 = False
+
+
 def test_the_routes_of_real_sizes():
     forget_plans()
     assert route(4096, 4096, 4096) == route(5, 3, 70_001) == Library()
@@ -49,10 +56,10 @@ def test_training_is_accurate_and_repeatable(gpu, sizes, dtype):
     assert all(map(torch.equal, results[0], step(vt.matmul, dtype)))
 
 
-def test_tf32_is_used_only_where_allowed(gpu, monkeypatch):
+def test_tf32_is_used_only_where_allowed(gpu, products):
     a, b = (torch.randn(2001, 2001, device="cuda") for _ in range(2))
     assert error(vt.matmul(a, b), a.double() @ b.double()) < 2e-6
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    products.allow_tf32 = True
     assert 2e-5 < error(vt.matmul(a, b), a.double() @ b.double()) < 1e-3
 
 
@@ -93,12 +100,12 @@ def test_fusion_only_where_it_fits(gpu, widths, fused):
 
 
 @pytest.mark.parametrize("seed", range(150))
-def test_chains_of_every_tile_shape(gpu, eager_kernels, monkeypatch, seed):
+def test_chains_of_every_tile_shape(gpu, eager_kernels, products, seed):
     """Each mix of widths, orders and masks is other machine code, and ptxas has had faults."""
     choose = random.Random(seed).choice
     dtype = choose([torch.float16, torch.bfloat16, torch.float32])
     tf32 = dtype == torch.float32 and choose([False, True])
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", tf32)
+    products.allow_tf32 = tf32
     widths = [16, 32, 64][: 2 + tf32] if dtype == torch.float32 else [16, 32, 64, 128, 128, 256]
     m, n, k, o = (
         size - choose([0, 0, 3, 8]) for size in (2048, 256, choose(widths), choose(widths))
