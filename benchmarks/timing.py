@@ -54,18 +54,25 @@ def extra(times, *baselines):
 
 
 def device_time(step, repeats=5, calls=1):
-    """Median microseconds of a step on a busy GPU, from events around each run of `calls` calls."""
+    """Median microseconds of a step, from events around each run of `calls` calls.
+
+    The GPU sleeps until all calls are queued, so that it never waits for the host.
+    """
     step()
     events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
-    torch.cuda._sleep(2_000_000 * calls)  # lets the host run ahead
-    events[0].record()
-    for event in events[1:]:
-        for _ in range(calls):
-            step()
-        event.record()
-    events[-1].synchronize()
-    milliseconds = statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events))
-    return 1000 * milliseconds / calls
+    for doubling in range(8):
+        torch.cuda._sleep(300_000 * repeats * calls << doubling)
+        events[0].record()
+        for event in events[1:]:
+            for _ in range(calls):
+                step()
+            event.record()
+        queued_in_time = not events[0].query()
+        events[-1].synchronize()
+        if queued_in_time:
+            runs = itertools.pairwise(events)
+            return 1000 * statistics.median(a.elapsed_time(b) for a, b in runs) / calls
+    raise RuntimeError("the step waits for the GPU")
 
 
 def device_times(steps, rounds=3):

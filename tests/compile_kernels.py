@@ -4,7 +4,9 @@ python tests/compile_kernels.py sm_90
 """
 
 import json
+import re
 import sys
+from collections import defaultdict
 
 import torch
 import triton
@@ -59,6 +61,19 @@ def compile_instead_of_launching(chip):
     return compiled
 
 
+def reuses_a_matrix_address(ptx):
+    """Whether Hopper's tensor cores read one shared-memory address in two formats.
+
+    ptxas 12.8 may then leave the second descriptor unset, which gives wrong results.
+    """
+    formats = defaultdict(set)
+    for address, constant in re.findall(
+        r"(?:or.b64|add.s64)\s+%rd\d+, (%rd\d+), (-?\d{18,});", ptx
+    ):
+        formats[address].add(int(constant) >> 32)
+    return any(len(each) > 1 for each in formats.values())
+
+
 def train(x, outputs, kernel=3, **fused):
     weight = x.features.new_zeros(outputs, *[kernel] * len(x.shape), x.features.shape[1])
     out = vt.submanifold_conv(x, weight.requires_grad_(), **fused).features
@@ -106,6 +121,7 @@ def exercise_products(rows):
         (torch.float16, vt.nn.Linear(131, 259)),
         (torch.float32, vt.nn.Linear(64, 64, activation="relu")),
         (torch.float32, vt.nn.MLP(3, 64, 32)),
+        (torch.float32, vt.nn.MLP(64, 128, 16)),
         (torch.bfloat16, vt.nn.MLP(32, 100, 20)),
         (torch.float16, vt.nn.MLP(64, 256, 64)),
         (torch.float16, vt.nn.MLP(128, 512, 128)),
@@ -125,6 +141,7 @@ def exercise_tiles():
             product.plan_route(call, problem, route)(a, b, Epilogue())
     wide = torch.empty(256, 256, dtype=torch.float16)
     vt.matmul_chain(wide.expand(500, 256, 256), wide[:, :128], wide[:128])
+    vt.matmul_chain(wide[1:, 131:].expand(500, 255, 125), wide[131:, 3:], wide[3:, :29])
     vt.matmul(wide.new_empty(2048, 256), wide.new_empty(5001, 256).T, activation="relu")
 
 
@@ -146,11 +163,12 @@ if __name__ == "__main__":
     torch.backends.cuda.matmul.allow_tf32 = True
     vt.nn.MLP(64, 64, 64)(torch.zeros(100_000, 64))
     exercise(200, WIDTHS[-2:-1])
-    report = {"recompiled": sorted(later), "spare_memory": {}, "matrix_units": {}}
+    report = {"recompiled": sorted(later), "spare_memory": {}, "matrix_units": {}, "at_risk": []}
     for name, constants, binary in compiled:
         spare = chip.shared_memory - binary.metadata.shared
         report["spare_memory"][f"{name} {constants}"] = spare
         if "PRECISION" in constants:
             code = binary.asm["amdgcn" if chip.is_amd else "ptx"]
             report["matrix_units"][f"{name} {constants}"] = "mfma" in code or "mma" in code
+            report["at_risk"] += [f"{name} {constants}"] * reuses_a_matrix_address(code)
     print(json.dumps(report))

@@ -28,4 +28,5 @@ def test_kernels_compile_and_fit(chip):
     assert compiled == set(re.findall(r"@Kernel\ndef (\w+)", SOURCE)) - unused
     assert not {variant: spare for variant, spare in report["spare_memory"].items() if spare < 0}
     assert not [variant for variant, used in report["matrix_units"].items() if not used]
+    assert not report["at_risk"]
     assert not report["recompiled"], "only sizes changed"

@@ -6,7 +6,7 @@ import torch
 from product_oracle import STORAGES, error, exact_chain, ternary
 
 import voxtile as vt
-from voxtile.gemm import chain, costs, portable
+from voxtile.gemm import costs, portable
 
 pytestmark = pytest.mark.usefixtures("eager_kernels")
 
@@ -46,9 +46,8 @@ def test_all_sixteen_combinations(backend, ragged):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_random_batches_strides_and_addends(backend, monkeypatch, seed):
+def test_random_batches_strides_and_addends(backend, seed):
     choose = random.Random(seed).choice
-    monkeypatch.setattr(chain, "LEAST_STEPS_FOR_COPIES", choose([0, 1000]))
     dtype = choose([torch.float16, torch.float16, torch.float32])
     m, n, _, o = sizes = [
         choose(each) for each in ([1, 17, 72], [1, 33, 40], [1, 5, 24], [1, 7, 16])

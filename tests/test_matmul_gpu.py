@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 from product_oracle import error, every_route, exact_chain, exact_product, forget_plans, ternary
 
 import voxtile as vt
@@ -94,8 +95,9 @@ def test_fusion_only_where_it_fits(gpu, widths, fused):
     layer = vt.nn.MLP(*widths, device="cuda", dtype=torch.float16)
     x = torch.randn(65536, widths[0], device="cuda", dtype=torch.float16)
     w0, c0, w1, c1 = (t.detach() for t in layer.parameters())
-    out = layer(x).detach()
-    assert error(out[-999:], exact_chain(x[-999:], w0.T, w1.T, [c0], True, c1).double()) < 1e-4
+    exact = exact_chain(x[-999:].double(), w0.T, w1.T, [c0], True, c1)
+    theirs = F.linear(F.linear(x, w0, c0).relu(), w1, c1)
+    assert error(layer(x).detach()[-999:], exact) < 1.05 * error(theirs[-999:], exact)
     assert ("chain_tiles" in gpu.launches) == fused
 
 
@@ -106,7 +108,7 @@ def test_chains_of_every_tile_shape(gpu, eager_kernels, products, seed):
     dtype = choose([torch.float16, torch.bfloat16, torch.float32])
     tf32 = dtype == torch.float32 and choose([False, True])
     products.allow_tf32 = tf32
-    widths = [16, 32, 64][: 2 + tf32] if dtype == torch.float32 else [16, 32, 64, 128, 128, 256]
+    widths = [16, 32, 64] if dtype == torch.float32 else [16, 32, 64, 128, 128, 256]
     m, n, k, o = (
         size - choose([0, 0, 3, 8]) for size in (2048, 256, choose(widths), choose(widths))
     )

@@ -10,15 +10,13 @@ from torch import Tensor
 
 from voxtile.epilogue import Epilogue
 from voxtile.gemm import costs, portable
-from voxtile.gemm.configs import ChainConfig, chain_config, kernel_precision
+from voxtile.gemm.configs import ChainConfig, chain_config, chain_widths, kernel_precision
 from voxtile.gemm.copies import Operand, widened
-from voxtile.gemm.matrices import Facts, Matrix, addressing, batch_of, facts, matrix
+from voxtile.gemm.matrices import Facts, Layout, Matrix, addressing, batch_of, facts, matrix
 from voxtile.gemm.product import product
 from voxtile.gemm.tile_padding import TilePadding
 from voxtile.runtime import device
-from voxtile.runtime.indexing import LEAST_SIDE, VECTOR_BYTES, ceil_div, power_of_two
-
-LEAST_STEPS_FOR_COPIES = 1000  # in all programs together. Fewer do not repay a launch.
+from voxtile.runtime.indexing import VECTOR_BYTES, ceil_div
 
 
 class Chain(NamedTuple):
@@ -38,9 +36,7 @@ class Chain(NamedTuple):
         return a.shape[-2], b1.shape[-2], a.shape[-1], b1.shape[-1]
 
     def widths(self) -> tuple[int, int]:
-        """Of the tiles that span K and O."""
-        _, _, k, o = self.sizes()
-        return max(power_of_two(k), LEAST_SIDE), max(power_of_two(o), LEAST_SIDE)
+        return chain_widths(self.precision, *self.sizes()[2:])
 
     def fusion(self) -> tuple[ChainConfig, TilePadding] | None:
         setting, widths = (self.chip, self.dtype.itemsize, self.precision), self.widths()
@@ -51,9 +47,14 @@ class Chain(NamedTuple):
         samples = math.prod(batch_of(*self.matrices()[:3]))
         return (config, padding) if costs.fusion_pays(*setting, samples, padding, config) else None
 
-    def streamed(self, source: Matrix, steps: float) -> Operand:
-        """An operand that every program reads."""
-        return widened(source, self.dtype) if steps >= LEAST_STEPS_FOR_COPIES else Operand(source)
+    def streamed(self, source: Matrix) -> Operand:
+        """An operand of the kernel's loop. It must be wide, however small the chain.
+
+        Tiles that load element by element share an address, which ptxas 12.8 can get wrong.
+        """
+        return widened(
+            source, self.dtype, Layout.wide_columns if self.precision == "tf32" else None
+        )
 
     def constants(self, config: ChainConfig) -> dict[str, object]:
         return {
@@ -84,8 +85,7 @@ def plan(chain: Chain) -> Callable[..., Tensor] | None:
     (config, padding), (a, b0, b1, *addends) = fusion, chain.matrices()
     (m, n, k, o), batch = padding.sizes, batch_of(a, b0, b1)
     samples, vector = math.prod(batch), VECTOR_BYTES // chain.dtype.itemsize
-    steps = samples * padding.grid[0] * ceil_div(n, config.middle)
-    of_b0, of_b1 = chain.streamed(b0, steps), chain.streamed(b1, steps)
+    of_b0, of_b1 = chain.streamed(b0), chain.streamed(b1)
     whole = Matrix.dense(*batch, m, o), a, of_b0.matrix, of_b1.matrix, None, None, None
     places = addressing(batch, vector, whole, addends)
     variant = chain_tiles.bind(

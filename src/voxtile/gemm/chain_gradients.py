@@ -92,8 +92,7 @@ def plan(
     across = [shape is not None and shape[0] > 1 for shape in shapes]
 
     batch = batch_of(a, b0, b1)
-    steps = math.inf if sparse else math.prod(batch) * ceil_div(m, 64) * ceil_div(n, 64)
-    operands = [chain.streamed(source, steps) for source in (a, b0, b1, matrix(grad_facts))]
+    operands = [chain.streamed(source) for source in (a, b0, b1, matrix(grad_facts))]
     of_a, of_b0, of_b1, of_grad = (operand.matrix for operand in operands)
     shared = [math.prod(x.shape[:-2]) < math.prod(batch) for x in (a, b0, b1)]
 

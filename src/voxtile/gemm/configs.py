@@ -8,6 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 from voxtile.runtime.device import Chip
+from voxtile.runtime.indexing import LEAST_SIDE, power_of_two
 
 
 class Skew(IntEnum):
@@ -88,25 +89,30 @@ def _fitted(chip: Chip, config: ChainConfig, held: int, streamed: int) -> ChainC
     return None if config == smaller else _fitted(chip, smaller, held, streamed)
 
 
+def chain_widths(precision: str, k: int, o: int) -> tuple[int, int]:
+    """The tiles that span K and O."""
+    depth, width = (max(power_of_two(size), LEAST_SIDE) for size in (k, o))
+    # Split operands take turns at one address, where ptxas 12.8 copes with only one tile shape.
+    return (max(depth, width, 32),) * 2 if precision == "split" else (depth, width)
+
+
 def chain_config(
     chip: Chip, itemsize: int, precision: str, depth: int, width: int, adds: bool
 ) -> ChainConfig | None:
     """For tiles that span K (`depth`) and O (`width`), or None if they cannot."""
     widest = max(depth, width)
-    if itemsize == 4:
-        # With more parts of split operands than this, ptxas 12.8 mixes up their addresses.
-        most, config = 32 if precision == "split" else 64, ChainConfig(64, 32, 4, 2)
-    else:
-        most = 256 if chip.is_hopper else 128
-        config = {
-            64: ChainConfig(64, 64, 4, 3),
-            128: ChainConfig(128, 64, 4, 2)
-            if adds and chip.is_hopper
-            else ChainConfig(64, 64, 4, 3),
-            256: ChainConfig(128, 64, 8, 2),
-        }.get(widest, ChainConfig(128, 32, 4, 4))
-    if widest > most:
+    if widest > (128 if itemsize == 2 else 32) * (2 if chip.is_hopper else 1):
         return None
+    if itemsize == 4:
+        config = ChainConfig(64, widest if precision == "split" else 32, 4, 2)
+    elif widest <= 32:
+        config = ChainConfig(128, 32, 4, 4)
+    elif widest == 256:
+        config = ChainConfig(128, 64, 8, 2)
+    else:
+        config = (
+            ChainConfig(128, 64, 4, 2) if adds and chip.is_hopper else ChainConfig(64, 64, 4, 3)
+        )
     return _fitted(chip, config, depth * itemsize, (depth + width) * itemsize)
 
 

@@ -20,6 +20,7 @@ BYTE_RATE = 2.7e6
 CACHE_BYTES = 30e6
 # An estimate must beat PyTorch's by this much to be believed. No shape then fell under 0.93x.
 MARGINS = {Library: 1.2, Tiled: 1.29}
+FLOAT32_MARGIN = 1.18
 
 
 class _Speed(NamedTuple):
@@ -63,6 +64,10 @@ def _library(problem: Problem, route: Library) -> float:
     else:
         lines = m if problem.a.by_columns else k, k if problem.b.by_columns else n, n
         speed = _ODD if math.gcd(*lines) % 2 else _EVEN
+        if min(m, n) <= 32:  # with little arithmetic, narrow loads keep up better
+            speed = speed._replace(
+                flop_rate=1.5 * speed.flop_rate, byte_rate=1.15 * speed.byte_rate
+            )
     flops = 2 * problem.samples * math.prod(round_up(size, 32) for size in sizes)
     if problem.itemsize == 4:
         speed, flops = (speed, 2 * flops) if problem.precision == "tf32" else (_FLOAT32, flops)
@@ -111,8 +116,9 @@ def _best(problem: Problem) -> Route:
         return Library()
 
     def doubted(route: Route) -> float:
+        margin = FLOAT32_MARGIN if problem.precision == "split" else MARGINS[type(route)]
         trusted = route == Library() or problem.later_passes
-        return estimate(problem, route) * (1 if trusted else MARGINS[type(route)])
+        return estimate(problem, route) * (1 if trusted else margin)
 
     return min(candidates(problem), key=doubted)
 
@@ -141,7 +147,7 @@ def fusion_pays(
             chip, itemsize, precision, samples, sizes, Layout.wide_rows, Layout.wide_rows
         )
         apart += estimate(problem, choose(problem))
-    flop_rate = 600e6 if itemsize == 2 else 150e6 if precision == "tf32" else 50e6
+    flop_rate = 600e6 if itemsize == 2 else 150e6 if precision == "tf32" else 55e6
     step = 2 * config.rows * config.middle * (depth + width) * chip.multiprocessors / flop_rate
     waves = ceil_div(samples * padding.grid[0], chip.multiprocessors)
     busy = ceil_div(n, config.middle) * max(waves * step, step + 0.25)

@@ -9,8 +9,9 @@ from torch import Tensor
 from voxtile.gemm import checks, portable
 from voxtile.gemm.chain_operator import CHAIN
 from voxtile.gemm.matmul_operator import MATMUL
+from voxtile.gemm.product import call_of, suits_pytorch
 from voxtile.runtime import device
-from voxtile.runtime.operator import is_watched
+from voxtile.runtime.operator import is_plain, is_watched
 
 Activation = Literal["relu"] | None
 # With fewer multiplications, no route is worth the host time that it takes to find one.
@@ -27,14 +28,26 @@ def _folds(a: Tensor, weights: Sequence[Tensor], addends: Sequence[Tensor | None
     )
 
 
-def _run(a: Tensor, b: Tensor, bias: Tensor | None, relu: bool, sparse: bool) -> Tensor:
-    """Where no kernel of ours would run, PyTorch's own autograd costs the host less."""
-    if not is_watched():
-        work = max(a.numel() * b.shape[-1], a.shape[-2] * b.numel())
-        small = work < LEAST_WORK and not sparse and a.dtype != torch.int8
-        if small or device.kernel_chip(a.device) is None:
-            return portable.product(a, b, bias, relu)
-    return MATMUL(a, b, bias, relu, sparse)
+def _is_left_to_pytorch(
+    a: Tensor, b: Tensor, bias: Tensor | None, relu: bool, sparse: bool
+) -> bool:
+    """Whether no pass would run a kernel of ours. PyTorch's autograd then costs the host less."""
+    if device.kernel_chip(a.device) is None:
+        return True
+    if sparse or a.dtype == torch.int8:
+        return False
+    if max(a.numel() * b.shape[-1], a.shape[-2] * b.numel()) < LEAST_WORK:
+        return True
+    misaligned = a.itemsize == 2 and (a.shape[-1] | b.shape[-1]) % 8  # then gradients may gain
+    if misaligned or not all(t is None or is_plain(t) for t in (a, b, bias)):
+        return False
+    return suits_pytorch(call_of(a, b, bias, relu, sparse, a.dtype))
+
+
+def _run(*arguments: Any) -> Tensor:
+    if not is_watched() and _is_left_to_pytorch(*arguments):
+        return portable.product(*arguments[:-1])
+    return MATMUL(*arguments)
 
 
 def multiply(

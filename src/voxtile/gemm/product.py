@@ -137,6 +137,10 @@ def plan(call: Call) -> Plan:
     return plan_route(call, problem, costs.choose(problem))
 
 
+def suits_pytorch(call: Call | None) -> bool:
+    return call is None or plan(call) is _by_pytorch
+
+
 def product(a: Tensor, b: Tensor, epilogue: Epilogue, sparse: bool = False) -> Tensor:
     """The epilogue of a @ b, without gradients.
 

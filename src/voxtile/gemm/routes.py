@@ -106,5 +106,7 @@ def candidates(problem: Problem) -> Iterator[Route]:
     for a, b, skew in _loadings(problem):
         wide = b.is_wide and (a.is_wide or skew == Skew.a)
         for config in product_configs(problem.chip, problem.itemsize):
-            if wide or config.narrow:
+            # So many small skewed tiles run at once that their half-read lines leave the cache.
+            crowded = skew != Skew.none and config.columns * problem.itemsize < 128
+            if (wide or config.narrow) and not crowded:
                 yield Tiled(config, a, b, skew)

@@ -39,23 +39,23 @@ class Kernel:
         self.jit = triton.jit(function, do_not_specialize=sizes)
         self.constant_names = [p.name for p in parameters if p.annotation is tl.constexpr]
         self._variants: dict[tuple[Any, ...], Variant] = {}
+        self._bound_binaries: dict[tuple[Any, ...], dict[Any, Any]] = {}
 
     def __call__(self, programs: int, /, *arguments: Argument, **constants: Any) -> None:
-        self._variant(constants).launch(programs, arguments)
+        key = tuple(constants.items())
+        variant = self._variants.get(key) or self._variants.setdefault(
+            key, Variant(self, (), constants, {})
+        )
+        variant.launch(programs, arguments)
 
     def bind(self, *sizes: Sizes, **constants: Any) -> "Variant":
         """The kernel with its last arguments fixed, for a caller that caches its plans.
 
         `sizes` are nested tuples of integers, which are int64 if the constant LONG is true and
-        else int32. They are never specialised on, and the constants must determine their nesting.
+        else int32. They are never specialised on, but each nesting is a binary of its own.
         """
-        return Variant(self, sizes, constants, self._variant(constants).binaries)
-
-    def _variant(self, constants: dict[str, Any]) -> "Variant":
-        key = tuple(constants.items())
-        return self._variants.get(key) or self._variants.setdefault(
-            key, Variant(self, (), constants, {})
-        )
+        key = tuple(constants.items()), _stand_in(sizes, False)
+        return Variant(self, sizes, constants, self._bound_binaries.setdefault(key, {}))
 
 
 class Variant:
