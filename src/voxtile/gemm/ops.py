@@ -9,7 +9,7 @@ from torch import Tensor
 from voxtile.gemm import checks, portable
 from voxtile.gemm.chain_operator import CHAIN
 from voxtile.gemm.matmul_operator import MATMUL
-from voxtile.gemm.product import call_of, suits_pytorch
+from voxtile.gemm.product import call_of, runs_on_pytorch
 from voxtile.runtime import device
 from voxtile.runtime.operator import is_plain, is_watched
 
@@ -41,7 +41,7 @@ def _is_left_to_pytorch(
     misaligned = a.itemsize == 2 and (a.shape[-1] | b.shape[-1]) % 8  # then gradients may gain
     if misaligned or not all(t is None or is_plain(t) for t in (a, b, bias)):
         return False
-    return suits_pytorch(call_of(a, b, bias, relu, sparse, a.dtype))
+    return runs_on_pytorch(call_of(a, b, bias, relu, sparse, a.dtype))
 
 
 def _run(*arguments: Any) -> Tensor:

@@ -137,7 +137,7 @@ def plan(call: Call) -> Plan:
     return plan_route(call, problem, costs.choose(problem))
 
 
-def suits_pytorch(call: Call | None) -> bool:
+def runs_on_pytorch(call: Call | None) -> bool:
     return call is None or plan(call) is _by_pytorch
 
 
