@@ -108,7 +108,7 @@ def untuned():
     row("50 random shapes", "geometric mean", "best", "the worst three")
     for dtype in *HALVES, torch.float32:
         ratios = []
-        for case in random_products(2028, 50):
+        for case in random_products(2029, 50):
             ours, theirs = compare([vt.matmul, torch.matmul], case.operands(dtype), torch.matmul)
             ratios.append((theirs / ours, str(case)))
         worst = "; ".join(f"{ratio:.2f}x {case}" for ratio, case in sorted(ratios)[:3])

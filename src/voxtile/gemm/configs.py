@@ -109,10 +109,10 @@ def chain_config(
         config = ChainConfig(128, 32, 4, 4)
     elif widest == 256:
         config = ChainConfig(128, 64, 8, 2)
+    elif widest == 128 and adds and chip.is_hopper:
+        config = ChainConfig(128, 64, 4, 2)
     else:
-        config = (
-            ChainConfig(128, 64, 4, 2) if adds and chip.is_hopper else ChainConfig(64, 64, 4, 3)
-        )
+        config = ChainConfig(64, 64, 4, 3)
     return _fitted(chip, config, depth * itemsize, (depth + width) * itemsize)
 
 

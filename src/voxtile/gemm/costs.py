@@ -18,9 +18,10 @@ from voxtile.runtime.indexing import ceil_div, round_up
 LAUNCH = 2.3
 BYTE_RATE = 2.7e6
 CACHE_BYTES = 30e6
-# An estimate must beat PyTorch's by this much to be believed. None of those shapes then loses.
-MARGINS = {Library: 1.2, Tiled: 1.29}
+# An estimate must beat PyTorch's by this much to be believed.
+MARGINS = {Library: 1.24, Tiled: 1.33}
 FLOAT32_MARGIN = 1.18
+LEAST_GAIN = 2.5  # beyond that. The shortest products are the hardest to estimate.
 
 
 class _Speed(NamedTuple):
@@ -64,7 +65,7 @@ def _library(problem: Problem, route: Library) -> float:
     else:
         lines = m if problem.a.by_columns else k, k if problem.b.by_columns else n, n
         speed = _ODD if math.gcd(*lines) % 2 else _EVEN
-        if min(m, n) <= 32:  # with little arithmetic, narrow loads keep up better
+        if min(sizes) <= 32:  # with little arithmetic, narrow loads keep up better
             speed = speed._replace(
                 flop_rate=1.5 * speed.flop_rate, byte_rate=1.15 * speed.byte_rate
             )
@@ -117,8 +118,8 @@ def _best(problem: Problem) -> Route:
 
     def doubted(route: Route) -> float:
         margin = FLOAT32_MARGIN if problem.precision == "split" else MARGINS[type(route)]
-        trusted = route == Library() or problem.later_passes
-        return estimate(problem, route) * (1 if trusted else margin)
+        time = estimate(problem, route)
+        return time if route == Library() or problem.later_passes else time * margin + LEAST_GAIN
 
     return min(candidates(problem), key=doubted)
 
