@@ -9,12 +9,14 @@ def row(*cells):
     print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
-def run_parts(description, targets, parts):
+def run_parts(description, targets, parts, takes_scenes=False):
     by_name = {part.__name__: part for part in parts}
     parser = argparse.ArgumentParser(description=description)
+    if takes_scenes:
+        parser.add_argument("scenes", help="the file that scenes.py wrote")
     parser.add_argument("parts", nargs="*", help="by default, all")
-    names = parser.parse_args().parts or by_name
+    arguments = parser.parse_args()
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}. Targets: {targets}")
-    for name in names:
+    for name in arguments.parts or by_name:
         print(f"\n{name}")
-        by_name[name]()
+        by_name[name](*[arguments.scenes] if takes_scenes else [])

@@ -36,8 +36,11 @@ def _surface(path, samples):
 
 def build(scans):
     nuscenes = vt.read_points(scans / "nuscenes.bin", columns=5, dtype="float16")
+    kitti = vt.read_points(scans / "kitti.bin", columns=4)
     return {
-        "kitti": _cells(vt.read_points(scans / "kitti.bin", columns=4), 0.05),
+        "kitti points": kitti.numpy(),
+        "nuscenes points": nuscenes.numpy(),
+        "kitti": _cells(kitti, 0.05),
         "nuscenes": _cells(nuscenes[:, [2, 1, 0]], (0.2, 0.075, 0.075), NUSCENES_BOUNDS),
         "office": _cells(vt.read_points(scans / "office.pcd"), 0.02),
         "bunny256": _scaled_cells(_surface(scans / "bunny.obj", 40), 256),
@@ -62,4 +65,4 @@ if __name__ == "__main__":
     scenes = build(arguments.scans)
     np.savez_compressed(arguments.out, **scenes)
     for scene, cells in scenes.items():
-        print(f"{scene}: {len(cells)} voxels")
+        print(f"{scene}: {len(cells)} rows")

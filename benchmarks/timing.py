@@ -105,3 +105,18 @@ def copy_time(moved_bytes):
     source = torch.empty(moved_bytes // 16, dtype=torch.int64, device="cuda").random_()
     target = torch.empty_like(source)
     return device_time(lambda: target.copy_(source))
+
+
+def latencies(steps, repeats=40):
+    """Median microseconds from each step's call until the device is idle. The steps take turns."""
+    seconds = [[] for _ in steps]
+    for _ in range(5):
+        for times, step in zip(seconds, steps, strict=True):
+            step()
+            for _ in range(repeats // 5):
+                torch.cuda.synchronize()
+                start = time.perf_counter()
+                step()
+                torch.cuda.synchronize()
+                times.append(time.perf_counter() - start)
+    return [1e6 * statistics.median(times) for times in seconds]

@@ -54,15 +54,16 @@ def steps(path, case, most_rows=None):
     table = vt.rulebook(vt.SparseTensor(rows, coords, *grid), 3, submanifold=True).to_coarse
     shape = table.chip, rows.itemsize, device.precision(table.chip, rows.dtype), inputs, outputs
     if product == "weight":
-        chooser, chosen = "pair_config", configs.pair_config(*shape, table.taps)
-        operands = random(len(rows), outputs), rows, table, True, rows.dtype
+        chooser, chosen = "pair_config", configs.pair_config(*shape, table.taps, 1)
+        operands = random(len(rows), outputs), rows, table, True, 1, rows.dtype
         run = partial(weight_kernel.weight_gradient, *operands)
     else:
         chooser, chosen = "gather_config", configs.gather_config(*shape)
-        weight = random(outputs, table.taps, inputs)
+        weight = random(1, outputs, table.taps, inputs)
         run = partial(gather_kernel.gather_multiply, rows, table, False, weight, Epilogue())
 
     def step(config):
+        gather_kernel._plan.cache_clear()
         with mock.patch.object(configs, chooser, lambda *_: config):
             run()
 

@@ -54,6 +54,10 @@ def compile_instead_of_launching(chip):
 
     def launch(variant, programs, arguments):
         compiled.append((variant.kernel.name, variant.constants, variant.compile(arguments)))
+        if variant.kernel.name == "write_header":  # the host reads this: no fault, and some rows
+            arguments[0].zero_()[:2] = max(arguments[1], 1)
+        if variant.kernel.name == "enter_rows" and arguments[1] is not None:
+            arguments[1].copy_(arguments[0])
 
     triton.runtime.driver.set_active(_Driver(chip))
     device.kernel_chip = lambda _: chip
@@ -74,9 +78,9 @@ def reuses_a_matrix_address(ptx):
     return any(len(each) > 1 for each in formats.values())
 
 
-def train(x, outputs, kernel=3, **fused):
-    weight = x.features.new_zeros(outputs, *[kernel] * len(x.shape), x.features.shape[1])
-    out = vt.submanifold_conv(x, weight.requires_grad_(), **fused).features
+def train(x, outputs, kernel=3, groups=1, **fused):
+    weight = x.features.new_zeros(outputs, *[kernel] * len(x.shape), x.features.shape[1] // groups)
+    out = vt.submanifold_conv(x, weight.requires_grad_(), groups=groups, **fused).features
     out.backward(out.detach())
 
 
@@ -94,7 +98,26 @@ def exercise(rows, widths):
     channel, half = torch.zeros(16), x.to(torch.bfloat16)
     train(half, 16, 5, bias=channel, scale=channel, shift=channel, residual=x.features, relu=True)
     train(sites(rows, 4, torch.int64), 16)
-    vt.sparse_conv(x, torch.zeros(16, 3, 3, 3, 16), stride=2)
+    for dtype, width in (torch.float16, 4), (torch.float16, 64), (torch.float32, 32):
+        wide = x.with_features(torch.zeros(rows, width, dtype=dtype).requires_grad_())
+        coarse = vt.sparse_conv(wide, wide.features.new_zeros(2 * width, 3, 3, 3, width), stride=2)
+        vt.rulebook(coarse, 3, submanifold=True).to_coarse  # noqa: B018
+        for groups in 2, width:
+            train(wide, width, groups=groups)
+
+
+def exercise_channelwise(rows):
+    x = sites(rows, 3).to(torch.float16)
+    positions = torch.zeros(rows, 3, requires_grad=True)
+    for out in (
+        vt.sparse_max_pool(x, 2).features,
+        vt.sparse_avg_pool(x, 3).features,
+        vt.global_pool(x, "max"),
+        vt.sample_voxels(x, positions.detach()),
+    ):
+        out.backward(out.detach())
+    for points in positions, positions.detach().double():
+        vt.voxelize_capped(points, 1, (0, rows), 5)
 
 
 def exercise_dense(frames, side):
@@ -151,11 +174,13 @@ if __name__ == "__main__":
     exercise(200, WIDTHS)
     exercise_dense(5, 64)
     exercise_products(200)
+    exercise_channelwise(200)
     first = {binary.hash for _, _, binary in compiled}
     for rows in 1, 16, 4096, 140_001:
         exercise(rows, WIDTHS[:3])
     for rows in 16, 4096, 14_001:
         exercise_products(rows)
+        exercise_channelwise(rows)
     for frames, side in (16, 47), (3, 129):
         exercise_dense(frames, side)
     later = {name for name, _, binary in compiled if binary.hash not in first}
@@ -167,7 +192,7 @@ if __name__ == "__main__":
     for name, constants, binary in compiled:
         spare = chip.shared_memory - binary.metadata.shared
         report["spare_memory"][f"{name} {constants}"] = spare
-        if "PRECISION" in constants:
+        if constants.get("PRECISION", "elementwise") != "elementwise":
             code = binary.asm["amdgcn" if chip.is_amd else "ptx"]
             report["matrix_units"][f"{name} {constants}"] = "mfma" in code or "mma" in code
             report["at_risk"] += [f"{name} {constants}"] * reuses_a_matrix_address(code)

@@ -168,17 +168,29 @@ def exact(tensor):
     return tensor.detach().cpu().double().requires_grad_()
 
 
-def check_layer(layer, device, dtype, inputs, outputs, count=90, duplicates=0):
+def ungrouped(weight, groups):
+    """The full weight that does the same: zero between channels of different groups."""
+    blocks = weight.unflatten(0, (groups, -1))
+    return (
+        torch.einsum("go...i,gh->go...hi", blocks, torch.eye(groups).double())
+        .flatten(-2)
+        .flatten(0, 1)
+    )
+
+
+def check_layer(layer, device, dtype, inputs, outputs, count=90, duplicates=0, groups=1):
     """Sites, values and all gradients of one layer against the oracle."""
     x, weight, bias, onto = layer.inputs(device, dtype, inputs, outputs, count, duplicates)
+    weight = weight[..., : inputs // groups].contiguous()
     leaves = [tensor.requires_grad_() for tensor in (x.features, weight, bias)]
-    out = layer.run(x, weight, bias, onto)
+    out = layer.run(x, weight, bias, onto, groups=groups)
     grad = torch.randn_like(out.features)
     grads = torch.autograd.grad(out.features, leaves, grad)
 
     twins = [exact(leaf) for leaf in leaves]
     onto_coords = onto and onto.coords.cpu()
-    values, coords = layer.expected(twins[0], x.coords.cpu(), 2, twins[1], onto_coords)
+    full = ungrouped(twins[1], groups)
+    values, coords = layer.expected(twins[0], x.coords.cpu(), 2, full, onto_coords)
     values = values + twins[2]
     expected = torch.autograd.grad(values, twins, grad.cpu().double())
     assert torch.equal(out.coords.cpu(), coords)
@@ -191,7 +203,10 @@ def check_backend(layer, backend, dtype, *sizes, **counts):
     """`check_layer`, with proof of which path ran."""
     backend.require(dtype)
     check_layer(layer, backend.device, dtype, *sizes, **counts)
-    if layer.kind == "submanifold" and max(layer.kernel) == 1:
+    groups = counts.get("groups", 1)
+    if groups > 1 and sizes[:2] == (groups, groups):
+        tables, products = ["find_neighbours"], ["reduce_neighbours", "multiply_pairs"]
+    elif layer.kind == "submanifold" and max(layer.kernel) == groups == 1:
         tables, products = [], ["product_tiles"]
     else:
         tables, products = ["find_neighbours"], ["gather_tiles", "multiply_pairs"]

@@ -113,15 +113,51 @@ def test_epilogue(backend, learn_scale, dtype):
     backend.assert_ran("gather_tiles")
 
 
+@pytest.mark.parametrize("dtype", [*HALVES, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    ("groups", "inputs", "outputs"),
+    [(2, 8, 8), (8, 8, 8), (3, 3, 3), (3, 3, 6), (3, 9, 3), (2, 64, 40), (2, 36, 272), (264,) * 3],
+)
+def test_groups(backend, groups, inputs, outputs, dtype):
+    layer = Layer("submanifold", (9, 9), (3, 3), (1, 1), (1, 1), (1, 1))
+    check_backend(layer, backend, dtype, inputs, outputs, count=70, groups=groups)
+
+
+@pytest.mark.parametrize("groups", [2, 6])
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("kind", KINDS)
+def test_groups_in_random_geometry(backend, kind, seed, groups):
+    layer = Layer.random(kind, seed + 20)
+    check_backend(layer, backend, torch.float32, 6, 6, count=30, duplicates=5, groups=groups)
+
+
+@pytest.mark.parametrize("size", [1, 5])
+def test_depthwise_kernel_sizes(backend, size):
+    layer = Layer("submanifold", (5,) * 3, (size,) * 3, (1,) * 3, (size // 2,) * 3, (1,) * 3)
+    check_backend(layer, backend, torch.float16, 8, 8, count=40, duplicates=5, groups=8)
+
+
 @pytest.mark.parametrize("groups", [2, 8])
-def test_groups(backend, groups):
+def test_groups_fuse_the_epilogue_and_keep_apart(backend, groups):
     x = random_tensor(40, (5, 5), 8, backend.device, batch_size=2)
+    x.features[0, 0] = torch.nan
     weight = torch.randn(8, 3, 3, 8 // groups, device=backend.device)
-    bias = torch.randn(8, device=backend.device)
-    out = vt.submanifold_conv(x, weight, bias, groups=groups)
+    bias, scale, shift = torch.randn(3, 8, device=backend.device)
+    fused = {"scale": scale, "shift": shift, "residual": x.features, "relu": True}
+    out = vt.submanifold_conv(x, weight, bias, groups=groups, **fused).features
     operands = x.dense().double(), weight.movedim(-1, 1).double(), bias.double()
-    expected = at_sites(F.conv2d(*operands, padding=1, groups=groups), x.coords)
-    assert_near(out.features, expected, torch.float32)
+    product = at_sites(F.conv2d(*operands, padding=1, groups=groups), x.coords)
+    expected = torch.relu(product * scale + shift + x.features)
+    assert out[0, 0].isnan()
+    assert_near(out[:, 8 // groups :], expected[:, 8 // groups :], torch.float32)
+
+
+@pytest.mark.parametrize("kind", KINDS[1:])
+@pytest.mark.parametrize(("channels", "is_sorted"), [(16, False), (96, True)])
+def test_only_costly_layers_sort_their_rows(kernels, kind, channels, is_sorted):
+    layer = Layer(kind, (9, 9), (3, 3), (2, 2), (1, 1), (1, 1))
+    check_backend(layer, kernels, torch.float32, channels, channels, count=40)
+    assert ("pack_tiles" in kernels.launches) == is_sorted
 
 
 def test_transposed_matches_torch(backend):

@@ -71,6 +71,21 @@ def test_keys_past_32_bits(backend):
     assert book.input_rows.tolist() == [[1], [0]]
 
 
+@pytest.mark.parametrize("side", [40, 3000, 1_000_000])
+def test_reached_sites_in_grids_of_any_size(backend, side):
+    """Clusters far apart fill several blocks and, in larger grids, several levels of a bitmap."""
+    layer = Layer.usual("strided", side)
+    centres = torch.randint(side - 4, (40, 1, 3)) + torch.randint(5, (40, 5, 3))
+    coords = torch.cat([torch.randint(3, (200, 1)), centres.flatten(0, 1)], dim=1).unique(dim=0)
+    coords = torch.cat([coords, torch.tensor([[3, side - 1, side - 1, side - 1]])])
+    x = vt.SparseTensor(coords.float(), coords, layer.shape, 4).to(backend.device)
+    book = vt.rulebook(x, 3, 2, 1)
+    found = book.coords.tolist(), book.shape, book.input_rows.tolist(), book.output_rows.tolist()
+    assert found == search(coords.tolist(), layer, False)
+    if backend.name != "portable":
+        assert backend.launches["rank_bits"] == {40: 1, 3000: 3, 1_000_000: 7}[side]
+
+
 def test_found_by_geometry(backend):
     x = random_tensor(30, (6, 6), 2, backend.device)
     weight = torch.randn(2, 3, 3, 2, device=backend.device)
@@ -85,7 +100,7 @@ def test_found_by_geometry(backend):
     network(other)
     assert vt.rulebook(other, (3, 3), [2, 2]) is vt.rulebook(x, 3, 2)
     if backend.name != "portable":
-        assert (backend.launches["find_neighbours"], backend.launches["enter_reached"]) == (3, 1)
+        assert (backend.launches["find_neighbours"], backend.launches["rank_bits"]) == (3, 1)
 
 
 def test_geometries_do_not_share_a_rulebook(backend):

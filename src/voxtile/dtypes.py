@@ -7,3 +7,8 @@ PACKED_FLOAT4 = torch.float4_e2m1fn_x2
 WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size in bytes
 # Every device of PyTorch's and of Triton's can copy and compare these.
 COMMON = {*FLOATS, torch.uint8, *WORDS.values()}
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which values are summed."""
+    return torch.float32 if dtype.is_floating_point and dtype.itemsize <= 4 else torch.float64

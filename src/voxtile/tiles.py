@@ -69,10 +69,16 @@ def dot_split(a: tl.tensor, b_high: tl.tensor, b_low: tl.tensor, total: tl.tenso
 
 
 @triton.jit
+def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """NaN wins, as in PyTorch."""
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
 def relu(values: tl.tensor) -> tl.tensor:
     """max(values, 0) that keeps NaN."""
     if values.dtype == tl.float32:  # one instruction, which counts between two products
-        return tl.maximum(values, 0.0, propagate_nan=tl.PropagateNan.ALL)
+        return maximum(values, 0.0)
     else:
         return tl.where(values < 0, 0, values)
 
@@ -117,16 +123,15 @@ def store_rows(
     values: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
+    real: tl.tensor,
     bias: tl.tensor,
     scale: tl.tensor,
     shift: tl.tensor,
     residual: tl.tensor,
     RELU: tl.constexpr,
     WIDTH: tl.constexpr,
-    TILE: tl.constexpr,
 ) -> None:
     """`store_with_epilogue` to any rows of a matrix of WIDTH columns. Row -1 is not stored."""
-    real = within(columns, WIDTH, TILE)
     offsets = rows.to(tl.int64)[:, None] * WIDTH + columns[None, :]
     mask = (rows >= 0)[:, None] & real[None, :]
     store_with_epilogue(

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
@@ -71,6 +72,9 @@ def scene(
 def _peer(device: torch.device) -> ModuleType | None:
     if find_spec("spconv") is None:
         print("spconv is not installed, so voxtile runs alone")
+        return None
+    if import_module("spconv").__name__ == "voxtile.spconv":
+        print("The installed spconv is voxtile's alias, so voxtile runs alone")
         return None
     from voxtile.cli import spconv_twin
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TypedDict, Unpack
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from voxtile.arguments import PerAxis, per_axis
 from voxtile.nn.containers import SparseModule
@@ -21,6 +21,25 @@ class Options(TypedDict, total=False):
     ndim: int | None  # by default the length of kernel_size, or 3 if that is one number
     device: torch.device | str | None
     dtype: torch.dtype | None
+
+
+def checked_weight_shape(
+    in_channels: int, out_channels: int, kernel: Sequence[int], groups: int
+) -> tuple[int, ...]:
+    if min(in_channels, out_channels, groups) < 1 or in_channels % groups or out_channels % groups:
+        raise ValueError(
+            f"in_channels and out_channels must be positive multiples of groups, "
+            f"got {in_channels}, {out_channels} and {groups}"
+        )
+    return out_channels, *kernel, in_channels // groups
+
+
+def initialise(weight: Tensor, bias: Tensor | None) -> None:
+    """The same distribution as in `torch.nn.Conv3d` and in spconv."""
+    bound = math.prod(weight.shape[1:]) ** -0.5
+    nn.init.uniform_(weight, -bound, bound)
+    if bias is not None:
+        nn.init.uniform_(bias, -bound, bound)
 
 
 class _Convolution(SparseModule):
@@ -44,26 +63,16 @@ class _Convolution(SparseModule):
             ndim = len(kernel_size) if isinstance(kernel_size, Sequence) else 3
         if not 1 <= ndim <= MAX_AXES:
             raise ValueError(f"ndim must lie in 1..{MAX_AXES}, got {ndim}")
-        if min(in_channels, out_channels, groups) < 1 or (
-            in_channels % groups or out_channels % groups
-        ):
-            raise ValueError(
-                f"in_channels and out_channels must be positive multiples of groups, "
-                f"got {in_channels}, {out_channels} and {groups}"
-            )
         self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
         geometry = Geometry.of(ndim, kernel_size, stride, padding, dilation)
         self.kernel_size, self.stride, self.padding, self.dilation = geometry
-        shape = out_channels, *self.kernel_size, in_channels // groups
+        shape = checked_weight_shape(in_channels, out_channels, self.kernel_size, groups)
         self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
         self.bias = nn.Parameter(self.weight.new_empty(out_channels)) if bias else None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """The same distribution as in `torch.nn.Conv3d`."""
-        bound = math.prod(self.weight.shape[1:]) ** -0.5
-        for parameter in self.parameters(recurse=False):
-            nn.init.uniform_(parameter, -bound, bound)
+        initialise(self.weight, self.bias)
 
     def extra_repr(self) -> str:
         return (

@@ -1,7 +1,9 @@
 """What a device can do. Nothing here imports Triton or starts CUDA at import time."""
 
 from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -36,6 +38,12 @@ def kernel_chip(device: torch.device) -> Chip | None:
         return None
     name = f"sm_{facts.major}{facts.minor}"
     return Chip(name, facts.shared_memory_per_block_optin, facts.multi_processor_count)
+
+
+@cache
+def kernels(name: str) -> ModuleType:
+    """A module of voxtile's that imports Triton, and so waits until a chip needs it."""
+    return import_module(f"voxtile.{name}")
 
 
 def tf32_allowed() -> bool:

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -91,6 +92,11 @@ class Geometry(NamedTuple):
         """Each tap's index on every axis, with the last axis fastest."""
         return list(itertools.product(*map(range, self.kernel)))
 
+    def from_shifted(self, shift: int, to_fine: bool) -> "Geometry":
+        """Leads to the same places from inputs whose coordinates are all `shift` larger."""
+        axes = zip(self.stride, self.padding, strict=True)
+        return self._replace(padding=tuple(p + shift * (s if to_fine else -1) for s, p in axes))
+
     def coarse_shape(self, fine: Sequence[int]) -> tuple[int, ...]:
         axes = zip(fine, *self, strict=True)
         return tuple(max((n + 2 * p - d * (k - 1) - 1) // s + 1, 0) for n, k, s, p, d in axes)
@@ -121,7 +127,8 @@ def _centred_geometry(kernel: tuple[int, ...], dilation: tuple[int, ...]) -> Geo
     return geometry._replace(padding=padding)
 
 
-class TapRule(NamedTuple):
+@dataclass(frozen=True, eq=False)  # there is one of each, so caches need not hash its taps
+class TapRule:
     """Where each tap leads from a site, in one form for both directions of a geometry.
 
     On every axis, tap t leads from c to (c // divisor) * multiplier + shifts[t],
@@ -137,7 +144,7 @@ class TapRule(NamedTuple):
 
 
 @cache
-def tap_rule(geometry: Geometry, to_fine: bool) -> TapRule:
+def tap_rule(geometry: Geometry, to_fine: bool, /) -> TapRule:
     _, stride, padding, dilation = geometry
     offsets = tuple(
         tuple(j * d - p for j, d, p in zip(tap, dilation, padding, strict=True))

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from voxtile.arguments import integers
 from voxtile.runtime.compiling import untraced
-from voxtile.sparse.geometry import MAX_SITES, checked_grid, linear_keys
+from voxtile.sparse.geometry import MAX_SITES, Grid, checked_grid, linear_keys
 from voxtile.sparse.rulebook.domain import Domain
 
 
@@ -27,6 +28,23 @@ def _check_features(features: Tensor, coords: Tensor) -> None:
         raise ValueError(f"features is on {features.device} but coords is on {coords.device}")
 
 
+def checked_domain(coords: Tensor, grid: Grid) -> Domain:
+    """The sites at a user's coordinates, in a user's batch size and shape."""
+    grid = checked_grid(grid[0], grid[1:])
+    check_matrix("coords", coords)
+    rows, columns = coords.shape
+    if coords.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"coords must be int32 or int64, got {coords.dtype}")
+    if columns != len(grid):
+        raise ValueError(
+            f"coords needs {len(grid)} columns, the batch index and one for each axis of "
+            f"shape {grid[1:]}, got {columns}"
+        )
+    if rows > MAX_SITES:
+        raise ValueError(f"coords has {rows} rows, and the limit is 2**29")
+    return Domain.checked(coords, grid)
+
+
 class SparseTensor:
     """Features [N, C] at coords [N, 1 + D] in `batch_size` grids of `shape`, for D from 1 to 4.
 
@@ -41,20 +59,9 @@ class SparseTensor:
     def __init__(
         self, features: Tensor, coords: Tensor, shape: Sequence[int], batch_size: int
     ) -> None:
-        grid = checked_grid(batch_size, shape)
-        check_matrix("coords", coords)
-        if coords.dtype not in (torch.int32, torch.int64):
-            raise TypeError(f"coords must be int32 or int64, got {coords.dtype}")
-        if coords.shape[1] != len(grid):
-            raise ValueError(
-                f"coords needs {len(grid)} columns, the batch index and one for each axis of "
-                f"shape {grid[1:]}, got {coords.shape[1]}"
-            )
-        if len(coords) > MAX_SITES:
-            raise ValueError(f"coords has {len(coords)} rows, and the limit is 2**29")
+        self.domain = checked_domain(coords, (batch_size, *integers("shape", shape)))
         _check_features(features, coords)
         self._features = features
-        self.domain = Domain.checked(coords, grid)
 
     @staticmethod
     def on(domain: Domain, features: Tensor) -> "SparseTensor":
@@ -62,6 +69,12 @@ class SparseTensor:
         tensor = object.__new__(SparseTensor)
         tensor._features, tensor.domain = features, domain
         return tensor
+
+    @staticmethod
+    def fitted(domain: Domain, features: Tensor) -> "SparseTensor":
+        """As `on`, for features that may not fit."""
+        _check_features(features, domain.sites.coords)
+        return SparseTensor.on(domain, features)
 
     @staticmethod
     @untraced
@@ -101,8 +114,7 @@ class SparseTensor:
 
     def with_features(self, features: Tensor) -> "SparseTensor":
         """Other features at the same sites. The two tensors share their rulebooks."""
-        _check_features(features, self.domain.sites.coords)
-        return SparseTensor.on(self.domain, features)
+        return SparseTensor.fitted(self.domain, features)
 
     def to(self, *args: Any, **kwargs: Any) -> "SparseTensor":
         """As `Tensor.to`. The coordinates follow the features' device."""
@@ -127,3 +139,8 @@ class SparseTensor:
             f"SparseTensor(sites={rows}, channels={channels}, shape={self.shape}, "
             f"batch_size={self.batch_size}, dtype={self.dtype}, device={self.device})"
         )
+
+
+def check_sparse(name: str, value: SparseTensor) -> None:
+    if not isinstance(value, SparseTensor):
+        raise TypeError(f"{name} must be a SparseTensor, got {type(value).__name__}")

@@ -1,28 +1,29 @@
 """Points to voxels and back. The same operations run on every device, and give the same bits."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from voxtile.dtypes import widened
 from voxtile.runtime.compiling import untraced
-from voxtile.sparse.geometry import (
-    MAX_AXES,
-    MAX_AXIS_SIZE,
-    MAX_CELLS,
-    MAX_SITES,
-    checked_grid,
-    linear_keys,
+from voxtile.sparse.checks import check_batch
+from voxtile.sparse.geometry import MAX_AXIS_SIZE, MAX_CELLS, checked_grid, linear_keys
+from voxtile.sparse.lattice import (
+    Bounds,
+    Clouds,
+    Lattice,
+    Lengths,
+    check_extents,
+    checked_clouds,
+    voxel_sizes,
 )
 from voxtile.sparse.rulebook.domain import Domain
 from voxtile.sparse.segments import Segments
-from voxtile.sparse.tensor import SparseTensor, check_matrix
-
-Lengths = float | Sequence[float] | Tensor
-Clouds = Tensor | Sequence[Tensor]
+from voxtile.sparse.tensor import SparseTensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +61,7 @@ class Voxels:
 def voxelize(
     points: Clouds,
     voxel_size: Lengths,
-    bounds: tuple[Lengths, Lengths] | None = None,
+    bounds: Bounds | None = None,
     *,
     features: Clouds | None = None,
     batch: Tensor | None = None,
@@ -87,9 +88,8 @@ def voxelize(
             f"for {len(cloud)} points on {cloud.device}"
         )
     samples, batch_size = _samples(points, cloud, batch, batch_size)
-    sizes = _voxel_sizes(voxel_size, cloud.shape[1])
-    wide = torch.promote_types(cloud.dtype, torch.float32)
-    positions = cloud.detach()[:, : len(sizes)].to(wide)
+    sizes = voxel_sizes(voxel_size, cloud.shape[1])
+    positions = cloud.detach()[:, : len(sizes)].to(widened(cloud.dtype))
     cells, kept, origin, shape = _cells(positions, sizes, bounds)
 
     coords = torch.cat([samples[:, None], cells], dim=1)
@@ -103,28 +103,17 @@ def voxelize(
     batch_size = used if batch_size is None else batch_size
     if lowest < 0 or (len(cloud) and used > batch_size):
         raise ValueError(f"batch must lie in 0..{batch_size - 1}, got {lowest}..{used - 1}")
-    _check_extents(extents, batch_size, sizes)
+    check_extents(extents, batch_size, sizes)
     rows = torch.empty_like(ranks).scatter_(0, order, torch.where(real, ranks, -1))
     offsets = torch.searchsorted(ranks[:survivors], torch.arange(count + 1, device=cloud.device))
     members = Segments(rows, order[:survivors], offsets)
     domain = Domain.trusted(coords[order[offsets[:-1]]].int(), checked_grid(batch_size, extents))
-    if reduce == "max":
-        merged = members.reduce(values, "max", values.dtype)
-    else:
-        merged = members.reduce(values, "sum", torch.float64) / offsets.diff()[:, None]
-    return Voxels(SparseTensor.on(domain, merged.to(values.dtype)), origin, members)
+    merged = members.reduce(values, reduce, torch.float64)
+    return Voxels(SparseTensor.on(domain, merged), origin, members)
 
 
 def _joined(name: str, clouds: Clouds) -> Tensor:
-    parts = clouds if isinstance(clouds, Sequence) else [clouds]
-    for part in parts:
-        check_matrix(name, part)
-        if not part.is_floating_point():
-            raise TypeError(f"{name} must be floating point, got {part.dtype}")
-    if len({(part.shape[1], part.dtype, part.device) for part in parts}) != 1:
-        raise ValueError(f"{name} needs one cloud or more, alike in columns, dtype and device")
-    if sum(map(len, parts)) > MAX_SITES:
-        raise ValueError(f"{name} has {sum(map(len, parts))} rows, and the limit is 2**29")
+    parts = checked_clouds(name, clouds)
     return parts[0] if len(parts) == 1 else torch.cat(list(parts))
 
 
@@ -138,35 +127,8 @@ def _samples(
         return torch.cat(runs), len(parts) if batch_size is None else batch_size
     if not isinstance(points, Tensor):
         raise ValueError("give a list of clouds or batch, not both")
-    if not isinstance(batch, Tensor) or batch.dtype not in (torch.int32, torch.int64):
-        raise TypeError("batch must be an int32 or int64 tensor")
-    if (batch.shape, batch.device) != ((len(cloud),), cloud.device):
-        raise ValueError(
-            f"batch has shape {tuple(batch.shape)} on {batch.device} "
-            f"for {len(cloud)} points on {cloud.device}"
-        )
+    check_batch(batch, cloud)
     return batch.long(), batch_size
-
-
-def _lengths(name: str, value: Lengths, axes: int) -> Tensor:
-    lengths = torch.as_tensor(value, dtype=torch.float64, device="cpu")
-    if lengths.shape not in ((), (axes,)) or not lengths.isfinite().all():
-        raise ValueError(f"{name} needs one finite number or {axes}, one for each axis: {value!r}")
-    return lengths.expand(axes)
-
-
-def _voxel_sizes(voxel_size: Lengths, columns: int) -> Tensor:
-    given = torch.as_tensor(voxel_size, dtype=torch.float64, device="cpu")
-    axes = len(given) if given.dim() else min(columns, 3)
-    if not 1 <= axes <= min(columns, MAX_AXES):
-        raise ValueError(
-            f"voxel_size gives {axes} axes, but points has {columns} columns "
-            f"and a grid has 1 to {MAX_AXES} axes"
-        )
-    sizes = _lengths("voxel_size", voxel_size, axes)
-    if not (sizes.float() > 0).all():
-        raise ValueError(f"voxel_size must be positive, got {voxel_size!r}")
-    return sizes
 
 
 def _extreme(values: Tensor, initial: float, which: str) -> Tensor:
@@ -175,8 +137,12 @@ def _extreme(values: Tensor, initial: float, which: str) -> Tensor:
     return extreme
 
 
+def _sent(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
+
+
 def _cells(
-    positions: Tensor, sizes: Tensor, bounds: tuple[Lengths, Lengths] | None
+    positions: Tensor, sizes: tuple[float, ...], bounds: Bounds | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Each point's cell, whether it is kept, and the grid's origin and shape, all on the device."""
     kept = positions.isfinite().all(1)
@@ -184,26 +150,12 @@ def _cells(
         lowest = _extreme(torch.where(kept[:, None], positions, math.inf), 0, "amin")
         origin = lowest.nan_to_num(posinf=0)
     else:
-        if len(bounds) != 2:
-            raise ValueError(f"bounds must be a pair (low, high), got {bounds!r}")
-        low, high = (_lengths("each corner of bounds", corner, len(sizes)) for corner in bounds)
-        if (high <= low).any():
-            raise ValueError(f"bounds must have low < high on every axis, got {bounds!r}")
-        origin = low.to(positions, non_blocking=True)
-        # The margin keeps an extent that is a whole number of voxels from gaining a cell.
-        shape = ((high - low) / sizes - 1e-6).ceil().clamp(1, 2 * MAX_AXIS_SIZE).long()
-        shape = shape.to(positions.device, non_blocking=True)
+        lattice = Lattice.within(bounds, sizes)
+        origin = _sent(lattice.origin, positions.dtype, positions.device)
+        shape = _sent(lattice.shape, torch.int64, positions.device)
     # Dividing by a tensor is exactly rounded. On a GPU, a scalar would become a reciprocal.
-    quotients = (positions - origin) / sizes.to(positions, non_blocking=True)
+    quotients = (positions - origin) / _sent(sizes, positions.dtype, positions.device)
     cells = torch.where(kept[:, None], quotients, -1).floor().clamp(-1, 2 * MAX_AXIS_SIZE).long()
     if bounds is None:
         return cells, kept, origin, _extreme(cells, -1, "amax") + 1
     return cells, ((cells >= 0) & (cells < shape)).all(1), origin, shape
-
-
-def _check_extents(extents: list[int], batch_size: int, sizes: Tensor) -> None:
-    if max(extents) > MAX_AXIS_SIZE or batch_size * math.prod(extents) > MAX_CELLS:
-        raise ValueError(
-            f"voxel_size {sizes.tolist()} is too small for this extent: the grid would pass "
-            "2**30 cells on an axis or 2**63 in all. Use larger voxels, or narrower bounds"
-        )

@@ -1,46 +1,56 @@
 """A convolution over a rulebook, with its gradients, on whichever path serves its tensors."""
 
-from functools import cache
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from voxtile.dtypes import widened
 from voxtile.epilogue import Epilogue
 from voxtile.gemm.portable import unrounded_product
 from voxtile.gemm.product import product
+from voxtile.runtime import device
+from voxtile.sparse.channelwise.reduction import Terms, reduce_taps
+from voxtile.sparse.checks import refuse_second_derivative
 from voxtile.sparse.conv import portable
 from voxtile.sparse.rulebook.book import Gather, Rulebook
 from voxtile.sparse.rulebook.sites import Table
 
 
-@cache
-def _kernels() -> tuple[ModuleType, ModuleType]:
-    from voxtile.sparse.conv import gather_kernel, weight_kernel  # these import Triton
-
-    return gather_kernel, weight_kernel
+def _path(table: Table, dtype: torch.dtype, kernel: str) -> ModuleType:
+    is_portable = table.chip is None or dtype == torch.float64
+    return portable if is_portable else device.kernels(f"sparse.conv.{kernel}")
 
 
-def _path(table: Table, dtype: torch.dtype) -> tuple[ModuleType, ModuleType]:
-    """The modules that hold `gather_multiply` and `weight_gradient` for this table and dtype."""
-    return (portable, portable) if table.chip is None or dtype == torch.float64 else _kernels()
+def _gather(rows: Tensor, book: Rulebook, to_fine: bool, groups: int) -> Gather | Tensor:
+    """The rows alone, where a plain product serves and no table is needed."""
+    return rows if book.is_pointwise and groups == 1 else book.gather(rows, to_fine)
 
 
-def _multiply(gather: Gather, weight: Tensor, epilogue: Epilogue) -> Tensor:
-    if gather.table is None:
-        return product(gather.rows, weight[:, 0].mT, epilogue.contiguous(), sparse=True)
-    path, _ = _path(gather.table, weight.dtype)
+def _multiply(gather: Gather | Tensor, weight: Tensor, epilogue: Epilogue) -> Tensor:
+    """`weight` is [groups, outputs, taps, inputs]."""
+    if not isinstance(gather, Gather):
+        return product(gather, weight[0, :, 0].mT, epilogue.contiguous(), sparse=True)
+    groups, outputs, taps, inputs = weight.shape
+    if groups > 1 and outputs == inputs == 1:
+        by_tap = weight.view(groups, taps).T
+        terms = Terms((by_tap.flip(0) if gather.mirror else by_tap).contiguous())
+        return reduce_taps(gather.rows, gather.table, "sum", terms, epilogue)
+    path = _path(gather.table, weight.dtype, "gather_kernel")
     out: Tensor = path.gather_multiply(*gather, weight, epilogue)
     return out
 
 
-def _flat(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    return weight.to(dtype).contiguous().view(weight.shape[0], -1, weight.shape[-1])
+def _flat(weight: Tensor, groups: int, dtype: torch.dtype) -> Tensor:
+    shape = weight.shape
+    if weight.dtype != dtype:
+        weight = weight.to(dtype)
+    return weight.contiguous().view(groups, shape[0] // groups, -1, shape[-1])
 
 
 def _column_sums(values: Tensor) -> Tensor:
-    return values.sum(0, dtype=torch.promote_types(values.dtype, torch.float32))
+    return values.sum(0, dtype=widened(values.dtype))
 
 
 class _Convolution(torch.autograd.Function):
@@ -50,20 +60,20 @@ class _Convolution(torch.autograd.Function):
     def forward(
         ctx: Any, rows: Tensor, weight: Tensor, book: Rulebook, to_fine: bool, *parts: Any
     ) -> Tensor:
-        epilogue = Epilogue(*parts)
-        gather, flat = book.gather(rows, to_fine), _flat(weight, rows.dtype)
+        epilogue, groups = Epilogue(*parts), rows.shape[1] // weight.shape[-1]
+        gather, flat = _gather(rows, book, to_fine, groups), _flat(weight, groups, rows.dtype)
         out = _multiply(gather, flat, epilogue)
-        ctx.book, ctx.to_fine, ctx.is_pointwise = book, to_fine, gather.table is None
+        ctx.book, ctx.to_fine, ctx.is_plain = book, to_fine, gather is rows
         ctx.weight_shape, ctx.weight_dtype = weight.shape, weight.dtype
         # The weight gradient pairs every coarse row with the merged fine rows.
-        paired = (rows if to_fine else gather.rows) if ctx.needs_input_grad[1] else None
+        merged = gather.rows if isinstance(gather, Gather) and not to_fine else rows
+        paired = merged if ctx.needs_input_grad[1] else None
         ctx.save_for_backward(paired, flat, epilogue.scale, out if epilogue.relu else None)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError("sparse convolution has no second derivative (create_graph=True)")
+        refuse_second_derivative("sparse convolution")
         rows, weight, scale, activated = ctx.saved_tensors
         for_rows, for_weight, _, _, for_bias, _, for_shift, for_residual, _ = ctx.needs_input_grad
         if activated is not None:
@@ -74,32 +84,34 @@ class _Convolution(torch.autograd.Function):
             grad = (grad * scale).to(grad.dtype)
         grad_bias = _column_sums(grad) if for_bias else None
 
-        grad = grad.contiguous()
+        grad, groups = grad.contiguous(), weight.shape[0]
         grad_rows = grad_weight = None
+        back: Any = None
         if for_rows or ctx.to_fine:
-            back = ctx.book.gather(grad, not ctx.to_fine)
+            back = _gather(grad, ctx.book, not ctx.to_fine, groups)
         if for_rows:
-            grad_rows = _multiply(back, weight.permute(2, 1, 0), Epilogue())
-        if for_weight and ctx.is_pointwise:
-            grad_weight = (
-                unrounded_product(grad.mT, rows).to(ctx.weight_dtype).view(ctx.weight_shape)
-            )
+            grad_rows = _multiply(back, weight.transpose(1, 3), Epilogue())
+        if for_weight and ctx.is_plain:
+            grad_weight = unrounded_product(grad.mT, rows).to(ctx.weight_dtype)
         elif for_weight:
-            table = ctx.book.to_coarse
-            _, path = _path(table, grad.dtype)
-            grad_weight = path.weight_gradient(
-                back.rows if ctx.to_fine else grad, rows, table, not ctx.to_fine, ctx.weight_dtype
-            ).view(ctx.weight_shape)
+            table, merged = ctx.book.to_coarse, back.rows if ctx.to_fine else grad
+            grad_weight = _path(table, grad.dtype, "weight_kernel").weight_gradient(
+                merged, rows, table, not ctx.to_fine, groups, ctx.weight_dtype
+            )
+        if grad_weight is not None:
+            grad_weight = grad_weight.view(ctx.weight_shape)
         return grad_rows, grad_weight, None, None, grad_bias, None, grad_shift, grad_residual, None
 
 
 def convolve(
     rows: Tensor, weight: Tensor, book: Rulebook, to_fine: bool, epilogue: Epilogue
 ) -> Tensor:
-    """Carry `rows` through `weight` [outputs, *kernel, inputs] to the rulebook's other sites."""
+    """Carry `rows` through `weight` [outputs, *kernel, inputs / groups] to the other sites."""
     tensors = rows, weight, *epilogue[:4]
     if not (torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)):
-        return _multiply(book.gather(rows, to_fine), _flat(weight, rows.dtype), epilogue)
+        groups = rows.shape[1] // weight.shape[-1]
+        gather = _gather(rows, book, to_fine, groups)
+        return _multiply(gather, _flat(weight, groups, rows.dtype), epilogue)
     if epilogue.scale is not None and epilogue.scale.requires_grad:
         # The scale's gradient needs the unscaled product, which a fused kernel never stores.
         unscaled = convolve(rows, weight, book, to_fine, Epilogue(epilogue.bias))

@@ -10,6 +10,8 @@ from voxtile.runtime.device import Chip
 from voxtile.runtime.indexing import LEAST_SIDE, ceil_div, power_of_two
 from voxtile.sparse.rulebook.tiled import TILE_ROWS
 
+# Multiplications for each row, over all taps, that take as long as sorting and packing it does.
+SORTING_WORK = 2**18
 INDEX_MEMORY = 6144  # bytes of shared memory left for row indices and barriers
 
 
@@ -61,14 +63,26 @@ def gather_config(chip: Chip, size: int, precision: str, inputs: int, outputs: i
     return GatherConfig(columns, depth, warps, stages)
 
 
+def repays_sorting(size: int, row_work: int) -> bool:
+    """Whether one product saves more by skipping empty taps than sorted tiles cost."""
+    return row_work * (1 if size == 2 else 4) > SORTING_WORK
+
+
+@cache
+def depthwise_pair_config(chip: Chip, size: int, channels: int, taps: int) -> PairConfig:
+    wide = min(power_of_two(channels), 256 // size)
+    workers = max(chip.multiprocessors * 8 // ceil_div(channels, wide), 2 * taps)
+    return PairConfig(min(8192 // size // wide, 256), wide, 1, workers, 4, 1, "elementwise")
+
+
 @cache
 def pair_config(
-    chip: Chip, size: int, precision: str, inputs: int, outputs: int, taps: int
+    chip: Chip, size: int, precision: str, inputs: int, outputs: int, taps: int, groups: int
 ) -> PairConfig:
-    """For elements of `size` bytes."""
+    """For elements of `size` bytes, and the channels of one group."""
     most = 128 if chip.shared_memory >= (96 if size == 2 else 200) * 1024 else 64
     wide, deep = _side(outputs, most), _side(inputs, most)
-    blocks = ceil_div(outputs, wide) * ceil_div(inputs, deep)
+    blocks = groups * ceil_div(outputs, wide) * ceil_div(inputs, deep)
     # Pairs in a step, warps, stages, and programs for each multiprocessor.
     if wide * deep <= 32 * 32:
         pairs, warps, stages, waves = 128 // size, 1, 3, 8

@@ -14,8 +14,10 @@ def aligned_channels(channels: int, item_size: int) -> int:
     return round_up(channels, vector)
 
 
-def aligned(values: Tensor) -> Tensor:
-    """`values`, contiguous and with its last axis aligned. Copies only where it is not already."""
-    channels = values.shape[-1]
-    missing = aligned_channels(channels, values.element_size()) - channels
-    return (F.pad(values, (0, missing)) if missing else values).contiguous()
+def aligned(values: Tensor, groups: int = 1) -> Tensor:
+    """`values`, contiguous and with each group of its last axis aligned. Copies only if need be."""
+    channels = values.shape[-1] // groups
+    missing = aligned_channels(channels, values.itemsize) - channels
+    if missing:
+        values = F.pad(values.unflatten(-1, (groups, channels)), (0, missing)).flatten(-2)
+    return values.contiguous()

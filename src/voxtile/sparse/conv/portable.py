@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from voxtile.dtypes import widened
 from voxtile.epilogue import Epilogue
 from voxtile.sparse.rulebook.sites import Table
 
@@ -15,7 +16,7 @@ ONEDNN_LEAST_WORK = 2**21  # multiplications that repay its 10 microseconds a ca
 
 
 def _widened(values: Tensor) -> Tensor:
-    return values.to(torch.promote_types(values.dtype, torch.float32)).contiguous()
+    return values.to(widened(values.dtype)).contiguous()
 
 
 def _chunk_rows(rows: Tensor, outputs: int) -> int:
@@ -30,14 +31,23 @@ def _chunks(pairs: tuple[Tensor, Tensor], size: int) -> Iterable[tuple[Tensor, T
     return zip(sources.split(size), targets.split(size), strict=True)
 
 
-def _linear(rows: Tensor, picks: Tensor, matrix: Tensor) -> Tensor:
-    """rows[picks] @ matrix.T. On AMD's processors, oneDNN does it twice as fast as the BLAS."""
-    count = len(picks)
+def _by_group(rows: Tensor, groups: int) -> Tensor:
+    """[groups, rows, channels of one group]."""
+    return rows.reshape(len(rows), groups, rows.shape[1] // groups).transpose(0, 1)
+
+
+def _linear(rows: Tensor, picks: Tensor, matrices: Tensor) -> Tensor:
+    """Each group of rows[picks] times the transpose of its matrix."""
+    if matrices.shape[0] > 1:
+        picked = _by_group(rows.index_select(0, picks), len(matrices))
+        return torch.bmm(picked, matrices.mT).transpose(0, 1).flatten(1)
+    count, matrix = len(picks), matrices[0]
     large = count >= 32 and count * matrix.numel() >= ONEDNN_LEAST_WORK
     suits = rows.is_cpu and rows.dtype == torch.float32 and torch.backends.mkldnn.is_available()
     if not (large and suits):
         return F.linear(rows.index_select(0, picks), matrix)
-    # oneDNN compiles code for each row count, so it gets only four counts in each doubling.
+    # On AMD's processors oneDNN is twice as fast as the BLAS. It compiles code for each row count,
+    # so it gets only four counts in each doubling.
     missing = -count % (1 << count.bit_length() - 3)
     picked = rows.index_select(0, F.pad(picks, (0, missing)) if missing else picks)
     product: Tensor = torch.ops.mkldnn._linear_pointwise(picked, matrix, None, "none", [], "")
@@ -47,15 +57,15 @@ def _linear(rows: Tensor, picks: Tensor, matrix: Tensor) -> Tensor:
 def gather_multiply(
     rows: Tensor, table: Table, mirror: bool, weight: Tensor, epilogue: Epilogue
 ) -> Tensor:
-    """Row r of the result sums weight[:, t] @ rows[table[r, t]] over taps t, then the epilogue."""
-    dtype, rows = rows.dtype, _widened(rows)
-    matrices = weight.unbind(1)[:: -1 if mirror else 1]
-    size = _chunk_rows(rows, len(weight))
+    """Row r of the result sums weight[g, :, t] @ rows[table[r, t]] over taps t, in each group g."""
+    dtype, rows, outputs = rows.dtype, _widened(rows), weight.shape[0] * weight.shape[1]
+    matrices = weight.unbind(2)[:: -1 if mirror else 1]
+    size = _chunk_rows(rows, outputs)
     with torch.autocast(rows.device.type, enabled=False):
         if table.identity_tap is None:
-            out = rows.new_zeros(len(table.neighbours), len(weight))
+            out = rows.new_zeros(len(table.neighbours), outputs)
         else:
-            out = rows.new_empty(len(rows), len(weight))
+            out = rows.new_empty(len(rows), outputs)
             matrix = _widened(matrices[table.identity_tap])
             own, _ = table.pairs_by_tap[table.identity_tap]
             for sources, place in zip(own.split(size), out.split(size), strict=True):
@@ -69,17 +79,33 @@ def gather_multiply(
     return epilogue.apply(out).to(dtype)
 
 
+def _add_outer_products(total: Tensor, grad: Tensor, rows: Tensor) -> None:
+    groups, outputs, inputs = total.shape
+    if groups == 1:
+        total[0].addmm_(grad.T, rows)
+    elif outputs == inputs == 1:
+        total[:, 0, 0] += (grad * rows).sum(0)
+    else:
+        total.baddbmm_(_by_group(grad, groups).mT, _by_group(rows, groups))
+
+
 def weight_gradient(
-    grad: Tensor, rows: Tensor, table: Table, rows_are_sources: bool, dtype: torch.dtype
+    grad: Tensor,
+    rows: Tensor,
+    table: Table,
+    rows_are_sources: bool,
+    groups: int,
+    dtype: torch.dtype,
 ) -> Tensor:
-    """For each tap, the sum over its pairs of outer(grad, rows): [outputs, taps, inputs]."""
+    """For each tap, the sum over its pairs of outer(grad, rows), in the weight's layout."""
     grad, rows = _widened(grad), _widened(rows)
-    size = _chunk_rows(rows, grad.shape[1])
-    sums = rows.new_zeros(len(table.pairs_by_tap), grad.shape[1], rows.shape[1])
+    size, taps = _chunk_rows(rows, grad.shape[1]), len(table.pairs_by_tap)
+    sums = rows.new_zeros(taps, groups, grad.shape[1] // groups, rows.shape[1] // groups)
     for tap, (total, pairs) in enumerate(zip(sums, table.pairs_by_tap, strict=True)):
         if tap == table.identity_tap:
-            total.addmm_(grad.T, rows)
+            _add_outer_products(total, grad, rows)
         else:
             for of_rows, of_grad in _chunks(pairs if rows_are_sources else pairs[::-1], size):
-                total.addmm_(grad.index_select(0, of_grad).T, rows.index_select(0, of_rows))
-    return sums.transpose(0, 1).to(dtype).contiguous()
+                picked = grad.index_select(0, of_grad), rows.index_select(0, of_rows)
+                _add_outer_products(total, *picked)
+    return sums.flatten(1, 2).transpose(0, 1).to(dtype).contiguous()

@@ -34,10 +34,13 @@ def _gather(
     live: tl.tensor,
     columns: tl.tensor,
     WIDTH: tl.constexpr,
+    GROUPS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
+    """Columns of one group of WIDTH channels, at which `matrix` starts."""
     mask = live[:, None] & tiles.within(columns, WIDTH, TILE)[None, :]
-    return tl.load(matrix + row.to(tl.int64)[:, None] * WIDTH + columns[None, :], mask, other=0.0)
+    offsets = row.to(tl.int64)[:, None] * (GROUPS * WIDTH) + columns[None, :]
+    return tl.load(matrix + offsets, mask, other=0.0)
 
 
 @Kernel
@@ -58,6 +61,7 @@ def multiply_pairs(
     PAIRS: tl.constexpr,
     OUTPUT_TILE: tl.constexpr,
     INPUT_TILE: tl.constexpr,
+    GROUPS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     TAPS: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -66,11 +70,13 @@ def multiply_pairs(
     """One worker's sum for one tile: into [workers, outputs, inputs], or else into the result.
 
     A team takes its tap's blocks of pairs in turn. So all workers sweep the rows together, and
-    find in the cache what other taps have just read.
+    find in the cache what other taps have just read. A depthwise weight is one group whose
+    outputs each meet only their own input, with "elementwise" as its PRECISION.
     """
     INPUT_BLOCKS: tl.constexpr = (INPUTS + INPUT_TILE - 1) // INPUT_TILE
     BLOCKS: tl.constexpr = (OUTPUTS + OUTPUT_TILE - 1) // OUTPUT_TILE * INPUT_BLOCKS
-    worker = tl.program_id(0) // BLOCKS
+    worker = tl.program_id(0) // (GROUPS * BLOCKS)
+    group = tl.program_id(0) // BLOCKS % GROUPS
     block = tl.program_id(0) % BLOCKS
     outputs = block // INPUT_BLOCKS * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE)
     inputs = block % INPUT_BLOCKS * INPUT_TILE + tl.arange(0, INPUT_TILE)
@@ -86,23 +92,33 @@ def multiply_pairs(
         side = tl.where(tap < listed, grad_side, 1 - grad_side)
         grad_list = lists + (side * listed + own) * capacity
         row_list = lists + ((1 - side) * listed + own) * capacity
-        total = tl.zeros((OUTPUT_TILE, INPUT_TILE), tl.float32)
+        grad += group * GRAD_WIDTH
+        rows += group * ROW_WIDTH
+        if PRECISION == "elementwise":
+            products = tl.zeros((PAIRS, OUTPUT_TILE), tl.float32)
+        else:
+            total = tl.zeros((OUTPUT_TILE, INPUT_TILE), tl.float32)
         for first in range(member * PAIRS, count, team * PAIRS):
             pair = first + tl.arange(0, PAIRS)
             live = pair < count
             grad_row = tl.load(grad_list + pair, live)
             row = tl.load(row_list + pair, live)
-            left = _gather(grad, grad_row, live, outputs, GRAD_WIDTH, OUTPUT_TILE)
-            right = _gather(rows, row, live, inputs, ROW_WIDTH, INPUT_TILE)
-            total = tl.dot(tl.trans(left), right, total, input_precision=PRECISION)
+            left = _gather(grad, grad_row, live, outputs, GRAD_WIDTH, GROUPS, OUTPUT_TILE)
+            if PRECISION == "elementwise":
+                right = _gather(rows, row, live, outputs, ROW_WIDTH, GROUPS, OUTPUT_TILE)
+                products += left.to(tl.float32) * right.to(tl.float32)
+            else:
+                right = _gather(rows, row, live, inputs, ROW_WIDTH, GROUPS, INPUT_TILE)
+                total = tl.dot(tl.trans(left), right, total, input_precision=PRECISION)
+        if PRECISION == "elementwise":
+            total = tl.sum(products, 0)[:, None]
         if PARTIAL:
-            out_rows = worker * OUTPUTS + outputs
+            out_rows = (worker * GROUPS + group) * OUTPUTS + outputs
         else:
-            out_rows = outputs * TAPS + tap
+            out_rows = (group * OUTPUTS + outputs) * TAPS + tap
         out_rows = tl.where(tiles.within(outputs, OUTPUTS, OUTPUT_TILE), out_rows, -1)
-        tiles.store_rows(
-            out, total, out_rows, inputs, None, None, None, None, False, INPUTS, INPUT_TILE
-        )
+        real = tiles.within(inputs, INPUTS, INPUT_TILE)
+        tiles.store_rows(out, total, out_rows, inputs, real, None, None, None, None, False, INPUTS)
 
 
 @Kernel
@@ -135,39 +151,58 @@ def sum_teams(
 
 
 def weight_gradient(
-    grad: Tensor, rows: Tensor, table: TiledTable, rows_are_sources: bool, dtype: torch.dtype
+    grad: Tensor,
+    rows: Tensor,
+    table: TiledTable,
+    rows_are_sources: bool,
+    groups: int,
+    dtype: torch.dtype,
 ) -> Tensor:
     """As the portable `weight_gradient`."""
-    outputs, taps, inputs = grad.shape[1], table.taps, rows.shape[1]
-    grad, rows = aligned(grad), aligned(rows)
-    precision = device.precision(table.chip, rows.dtype)
-    config = configs.pair_config(table.chip, rows.itemsize, precision, inputs, outputs, taps)
-    blocks = ceil_div(outputs, config.outputs) * ceil_div(inputs, config.inputs)
+    chip, size, taps = table.chip, rows.itemsize, table.taps
+    outputs, inputs = grad.shape[1] // groups, rows.shape[1] // groups
+    if groups > 1 and outputs == inputs == 1:
+        groups, outputs = 1, groups
+        config = configs.depthwise_pair_config(chip, size, outputs, taps)
+    else:
+        precision = device.precision(chip, rows.dtype)
+        config = configs.pair_config(chip, size, precision, inputs, outputs, taps, groups)
+    grad, rows = aligned(grad, groups), aligned(rows, groups)
+    blocks = groups * ceil_div(outputs, config.outputs) * ceil_div(inputs, config.inputs)
     partial = config.workers > taps
     # Few pairs do not repay the partial sums of many workers.
     workers = min(config.workers, taps + table.capacity * taps // (8 * config.pairs))
     lists, counts = table.pairs
-    out = rows.new_empty(outputs, taps, inputs, dtype=dtype)
-    sums = rows.new_empty(workers, outputs, inputs, dtype=torch.float32) if partial else out
-    sizes = {"OUTPUTS": outputs, "TAPS": taps, "INPUTS": inputs, "TAP_LANES": power_of_two(taps)}
+    out = rows.new_empty(groups * outputs, taps, inputs, dtype=dtype)
+    elements = groups * outputs * inputs
+    sums = rows.new_empty(workers, elements, dtype=torch.float32) if partial else out
+    sizes = {"TAPS": taps, "INPUTS": inputs, "TAP_LANES": power_of_two(taps)}
     multiply_pairs(
         workers * blocks,
         *(grad, rows, lists, counts, lists.shape[1], table.capacity),
         *(int(rows_are_sources), workers, sums),
         PARTIAL=partial,
-        GRAD_WIDTH=grad.shape[1],
-        ROW_WIDTH=rows.shape[1],
+        GRAD_WIDTH=grad.shape[1] // groups,
+        ROW_WIDTH=rows.shape[1] // groups,
         PRECISION=config.precision,
         PAIRS=config.pairs,
         OUTPUT_TILE=config.outputs,
         INPUT_TILE=config.inputs,
+        GROUPS=groups,
+        OUTPUTS=outputs,
         **sizes,
         num_warps=config.warps,
         num_stages=config.stages,
     )
     if partial:
         members = min(power_of_two(ceil_div(config.workers, taps)), 64)
-        elements = SUM_TILE // members
-        programs = taps * ceil_div(outputs * inputs, elements)
-        sum_teams(programs, sums, counts, workers, out, MEMBERS=members, ELEMENTS=elements, **sizes)
+        step = SUM_TILE // members
+        sum_teams(
+            taps * ceil_div(elements, step),
+            *(sums, counts, workers, out),
+            MEMBERS=members,
+            ELEMENTS=step,
+            OUTPUTS=groups * outputs,
+            **sizes,
+        )
     return out

@@ -14,7 +14,7 @@ class Gather(NamedTuple):
     """Rows, and the table to read them by. With `mirror`, the table lists the taps backwards."""
 
     rows: Tensor
-    table: Table | None  # None if each row meets only itself, as in a plain product
+    table: Table
     mirror: bool = False
 
 
@@ -24,6 +24,8 @@ class Rulebook:
     Taps are numbered with the last axis fastest. Where a site has several rows, tables name the
     lowest. Every tensor that a property returns is a copy.
     """
+
+    is_pointwise = False  # each row meets only itself, as in a plain product
 
     def __init__(self, geometry: Geometry, fine: Sites, coarse: Sites) -> None:
         self._geometry = geometry
@@ -57,21 +59,26 @@ class Rulebook:
 
     @cached_property
     def to_coarse(self) -> Table:
-        return self._fine.table(self._coarse, tap_rule(self._geometry, to_fine=True))
+        return self._fine.table(self._coarse, tap_rule(self._geometry, True))
 
     @cached_property
     def to_fine(self) -> Table:
-        return self._coarse.table(self._fine, tap_rule(self._geometry, to_fine=False))
+        return self._coarse.table(self._fine, tap_rule(self._geometry, False))
+
+    def table(self, to_fine: bool) -> Table:
+        return self.to_fine if to_fine else self.to_coarse
 
     def gather(self, rows: Tensor, to_fine: bool) -> Gather:
         """How to carry `rows` to the other set. The two directions are each other's adjoints."""
-        if to_fine:
-            return Gather(self._coarse.merge(rows), self.to_fine)
-        return Gather(self._fine.merge(rows), self.to_coarse)
+        return Gather((self._coarse if to_fine else self._fine).merge(rows), self.table(to_fine))
 
 
 class SubmanifoldRulebook(Rulebook):
     """Both sets are the same, and every row is its own centre tap. One table serves both ways."""
+
+    def __init__(self, geometry: Geometry, sites: Sites) -> None:
+        super().__init__(geometry, sites, sites)
+        self.is_pointwise = geometry.taps == 1
 
     @property
     def output_rows(self) -> Tensor:
@@ -79,7 +86,7 @@ class SubmanifoldRulebook(Rulebook):
 
     @cached_property
     def to_coarse(self) -> Table:
-        rule = tap_rule(self._geometry, to_fine=True)
+        rule = tap_rule(self._geometry, True)
         table = self._fine.table(self._fine, rule, identity_tap=self._geometry.taps // 2)
         table.symmetric = not self._fine.has_duplicates
         return table
@@ -95,8 +102,6 @@ class SubmanifoldRulebook(Rulebook):
         return self.to_coarse.with_neighbours(neighbours)
 
     def gather(self, rows: Tensor, to_fine: bool) -> Gather:
-        if self._geometry.taps == 1:
-            return Gather(rows, None)
         if to_fine and self._fine.has_duplicates:
             rows = torch.cat([self._fine.merge(rows), rows])
             return Gather(rows, self._back_with_duplicates, mirror=True)

@@ -1,25 +1,33 @@
 """A set of sites together with the rulebooks found on it, by geometry."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from voxtile.runtime import device
-from voxtile.sparse.geometry import Geometry, Grid, checked_grid, tap_rule
+from voxtile.sparse.geometry import MAX_SITES, Geometry, Grid, checked_grid, tap_rule
 from voxtile.sparse.rulebook.book import Rulebook, SubmanifoldRulebook
 from voxtile.sparse.rulebook.portable import SortedSites
-from voxtile.sparse.rulebook.sites import Sites
+from voxtile.sparse.rulebook.sites import Sites, Table
 
 
 def _sites(coords: Tensor, grid: Grid) -> Sites:
     chip = device.kernel_chip(coords.device)
     if chip is None:
         return SortedSites(coords, grid)
-    from voxtile.sparse.rulebook.hashed import HashedSites  # imports Triton
+    sites: Sites = device.kernels("sparse.rulebook.on_device").DeviceSites(coords, grid, chip)
+    return sites
 
-    return HashedSites(coords, grid, chip)
+
+class Step(NamedTuple):
+    """The way from a set of sites to those of an operator's output."""
+
+    book: Rulebook
+    domain: "Domain"
+    to_fine: bool
 
 
 class Domain:
@@ -33,7 +41,7 @@ class Domain:
         self.sites = sites
         self.coords_dtype = coords_dtype
         self._submanifold: dict[Geometry, Rulebook] = {}
-        self._reached: dict[tuple[Geometry, Grid, bool], tuple[Rulebook, Domain]] = {}
+        self._reached: dict[tuple[Geometry, Grid, bool], Step] = {}
         self._given: WeakKeyDictionary[Domain, dict[Geometry, Rulebook]] = WeakKeyDictionary()
 
     @staticmethod
@@ -45,41 +53,64 @@ class Domain:
 
     @staticmethod
     def trusted(coords: Tensor, grid: Grid) -> "Domain":
-        """From our own int32 coordinates, which are distinct and inside the grid."""
+        """From our own int32 coordinates, which are distinct, grouped by sample and in the grid."""
         return Domain(_sites(coords.contiguous(), grid), torch.int32)
+
+    @staticmethod
+    def union(domains: Sequence["Domain"]) -> "Domain":
+        """The sorted sites that any of several sets on one grid holds."""
+        grid, rows = domains[0].sites.grid, sum(len(each.sites.coords) for each in domains)
+        if rows > MAX_SITES:
+            raise ValueError(f"the tensors have {rows} rows in all, and the limit is 2**29")
+        joined = _sites(torch.cat([each.sites.coords for each in domains]), grid)
+        same_site = tap_rule(Geometry.centred(len(grid) - 1, 1, 1), False)
+        return Domain(joined.reach(same_site, grid), domains[0].coords_dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Domain.checked, (self.sites.coords.to(self.coords_dtype), self.sites.grid)
 
-    def submanifold(self, geometry: Geometry) -> Rulebook:
+    def picked(self, rows: Tensor) -> "Domain":
+        """The sites of some rows, which come in ascending order."""
+        sites = _sites(self.sites.coords.index_select(0, rows), self.sites.grid)
+        sites.has_duplicates, sites.is_grouped = self.sites.has_duplicates, self.sites.is_grouped
+        return Domain(sites, self.coords_dtype)
+
+    def around(self, coords: Tensor, geometry: Geometry) -> Table:
+        """The rows in the windows at int32 `coords`, which may repeat and lie outside the grid."""
+        return self.sites.table(_sites(coords, self.sites.grid), tap_rule(geometry, True))
+
+    def submanifold(self, geometry: Geometry) -> "Step":
         if geometry not in self._submanifold:
-            self._submanifold[geometry] = SubmanifoldRulebook(geometry, self.sites, self.sites)
-        return self._submanifold[geometry]
+            self._submanifold[geometry] = SubmanifoldRulebook(geometry, self.sites)
+        return Step(self._submanifold[geometry], self, False)
 
-    def coarser(self, geometry: Geometry) -> tuple[Rulebook, "Domain"]:
-        """The sites that a convolution reaches from these."""
-        return self._reach(geometry, geometry.coarse_shape(self.sites.grid[1:]), to_fine=False)
+    def coarser(self, geometry: Geometry) -> "Step":
+        """To the sites that a convolution reaches from these."""
+        batch_size, *shape = self.sites.grid
+        return self.reach(geometry, (batch_size, *geometry.coarse_shape(shape)), to_fine=False)
 
-    def finer(self, geometry: Geometry, extra: tuple[int, ...]) -> tuple[Rulebook, "Domain"]:
-        """The sites that a transposed convolution reaches from these."""
-        return self._reach(geometry, geometry.fine_shape(self.sites.grid[1:], extra), to_fine=True)
+    def finer(self, geometry: Geometry, extra: tuple[int, ...]) -> "Step":
+        """To the sites that a transposed convolution reaches from these."""
+        batch_size, *shape = self.sites.grid
+        return self.reach(geometry, (batch_size, *geometry.fine_shape(shape, extra)), to_fine=True)
 
-    def _reach(
-        self, geometry: Geometry, shape: tuple[int, ...], to_fine: bool
-    ) -> tuple[Rulebook, "Domain"]:
-        key = geometry, shape, to_fine
+    def reach(self, geometry: Geometry, grid: Grid, to_fine: bool) -> "Step":
+        """To the sites of `grid` that these reach."""
+        key = geometry, grid, to_fine
         if key not in self._reached:
-            grid = checked_grid(self.sites.grid[0], shape)
-            far = self.sites.reach(tap_rule(geometry, to_fine=to_fine), grid)
+            far = self.sites.reach(tap_rule(geometry, to_fine), checked_grid(grid[0], grid[1:]))
             fine, coarse = (far, self.sites) if to_fine else (self.sites, far)
-            made = Rulebook(geometry, fine, coarse), Domain(far, self.coords_dtype)
+            made = Step(Rulebook(geometry, fine, coarse), Domain(far, self.coords_dtype), to_fine)
             self._reached.setdefault(key, made)
         return self._reached[key]
 
-    def joining(self, coarse: "Domain", geometry: Geometry) -> Rulebook:
-        """The rulebook between these sites and given coarse ones."""
-        known = self._reached.get((geometry, coarse.sites.grid[1:], False))
-        if known is not None and known[1] is coarse:
-            return known[0]
-        books = self._given.setdefault(coarse, {})
-        return books.setdefault(geometry, Rulebook(geometry, self.sites, coarse.sites))
+    def onto(self, far: "Domain", geometry: Geometry, to_fine: bool) -> "Step":
+        """To given sites."""
+        known = far._reached.get((geometry, self.sites.grid, not to_fine))
+        if known is not None and known.domain is self:
+            return Step(known.book, far, to_fine)
+        fine, coarse = (far, self) if to_fine else (self, far)
+        books = fine._given.setdefault(coarse, {})
+        if geometry not in books:
+            books[geometry] = Rulebook(geometry, fine.sites, coarse.sites)
+        return Step(books[geometry], far, to_fine)

@@ -1,4 +1,4 @@
-"""An ordered hash set of int64 keys, as Triton helpers.
+"""An ordered hash table of int64 keys with 32-bit values, as Triton helpers.
 
 A key takes the first slot on its path that holds no larger key, and pushes a smaller one onward.
 So insertion needs only a maskable atomic maximum, the layout does not depend on timing, and a
@@ -11,11 +11,20 @@ import triton.language as tl
 # Keys that differ only in their lowest two bits start in adjacent slots, so that neighbours along
 # the last axis share a cache line. Paths advance by that many slots.
 RUN = tl.constexpr(4)
+# A search loop lasts as long as its slowest lane, so programs are one warp with few lanes.
+LANES = 128
 
 
-def slot_count(keys: int, slots_per_key: int) -> int:
-    """An odd count, so that every path visits every slot."""
-    return max(keys * slots_per_key, 32) - 1
+def sizes(keys: int, slots_per_key: int) -> tuple[int, int]:
+    """The slots, odd so that every path visits them all, and the table's int64 elements."""
+    slots = max(keys * slots_per_key, 32) - 1
+    return slots, slots + (slots + 1) // 2
+
+
+@triton.jit
+def values(table: tl.tensor, slots: tl.tensor) -> tl.tensor:
+    """They follow the keys in one buffer. Unsigned, its initial -1 loses to any in a minimum."""
+    return (table + slots).to(tl.pointer_type(tl.uint32))
 
 
 @triton.jit
@@ -52,3 +61,10 @@ def find(table: tl.tensor, slots: tl.tensor, key: tl.tensor, active: tl.tensor) 
         active = active & (held > key)
         slot = _advance(slot, RUN, slots)
     return found
+
+
+@triton.jit
+def value_of(table: tl.tensor, slots: tl.tensor, key: tl.tensor, active: tl.tensor) -> tl.tensor:
+    """Each key's value, or -1."""
+    slot = find(table, slots, key, active)
+    return tl.where(slot >= 0, tl.load(values(table, slots) + slot, slot >= 0).to(tl.int32), -1)

@@ -14,7 +14,7 @@ from voxtile.sparse.geometry import (
     key_strides,
     linear_keys,
 )
-from voxtile.sparse.rulebook.sites import Sites, Table
+from voxtile.sparse.rulebook.sites import Inspection, Sites, Table
 
 
 def _follow(coords: Tensor, rule: TapRule, grid: Grid) -> Iterator[tuple[Tensor, int, Tensor]]:
@@ -29,7 +29,8 @@ def _follow(coords: Tensor, rule: TapRule, grid: Grid) -> Iterator[tuple[Tensor,
     @cache
     def lands(axis: int, phase: int, shift: int) -> Tensor:
         reached = bases[:, axis] + shift
-        return (remainders[:, axis] == phase) & (reached >= 0) & (reached < grid[1 + axis])
+        inside = (reached >= 0) & (reached < grid[1 + axis]) & (coords[:, 0] < grid[0])
+        return inside & (remainders[:, axis] == phase)
 
     for phases, shifts in zip(rule.phases, rule.shifts, strict=True):
         valid = lands(0, phases[0], shifts[0])
@@ -50,12 +51,13 @@ class SortedSites(Sites):
             torch.cat([rows[first], rows.new_tensor([-1])]).int(),
         )
 
-    def _copy_and_inspect(self, coords: Tensor) -> tuple[int, bool]:
+    def _copy_and_inspect(self, coords: Tensor) -> Inspection:
         outside = torch.nonzero(((coords < 0) | (coords >= coords.new_tensor(self.grid))).any(1))
         if len(outside):
-            return int(outside[0]), False
+            return Inspection(int(outside[0]), False, False)
         self.coords.copy_(coords)
-        return len(coords), len(self._lookup[0]) - 1 < len(coords)
+        is_grouped = bool((coords[:, 0].diff() >= 0).all())
+        return Inspection(len(coords), len(self._lookup[0]) - 1 < len(coords), is_grouped)
 
     def _reach(self, rule: TapRule, grid: Grid, most: int) -> "SortedSites":
         reached = [keys[valid] + step for keys, step, valid in _follow(self.coords, rule, grid)]

@@ -3,14 +3,24 @@
 import math
 from abc import ABC, abstractmethod
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from voxtile.runtime.device import Chip
 from voxtile.sparse.geometry import MAX_SITES, Geometry, Grid, TapRule, tap_rule
-from voxtile.sparse.segments import Segments
+from voxtile.sparse.segments import Reduction, Segments
+
+
+class OutsideGrid(ValueError):
+    """A site lies outside its grid."""
+
+
+class Inspection(NamedTuple):
+    first_outside: int  # a row, or else the row count
+    has_duplicates: bool
+    is_grouped: bool
 
 
 class Table:
@@ -31,6 +41,11 @@ class Table:
         return Table(neighbours, None)
 
     @cached_property
+    def counts(self) -> Tensor:
+        """Each target row's number of sources: [targets, 1]."""
+        return (self.neighbours >= 0).sum(1, keepdim=True, dtype=torch.int32)
+
+    @cached_property
     def pairs_by_tap(self) -> list[tuple[Tensor, Tensor]]:
         """Each tap's source rows and target rows, for the portable products."""
         pairs = []
@@ -47,13 +62,11 @@ class Sites(ABC):
         self.coords = coords  # int32, contiguous, [rows, 1 + axes]
         self.grid = grid
         self.has_duplicates = False
+        self.is_grouped = True  # the rows come sample by sample
 
     @abstractmethod
-    def _copy_and_inspect(self, coords: Tensor) -> tuple[int, bool]:
-        """Take a user's coordinates as our own.
-
-        Returns the first row outside the grid (or the row count), and whether a site repeats.
-        """
+    def _copy_and_inspect(self, coords: Tensor) -> Inspection:
+        """Take a user's coordinates as our own."""
 
     @abstractmethod
     def _reach(self, rule: TapRule, grid: Grid, most: int) -> Self:
@@ -65,15 +78,15 @@ class Sites(ABC):
 
     def adopt(self, coords: Tensor) -> None:
         """Fill this set from a user's coordinates, with one host read."""
-        row, self.has_duplicates = self._copy_and_inspect(coords)
-        if row < len(coords):
-            raise ValueError(
+        row, self.has_duplicates, self.is_grouped = self._copy_and_inspect(coords)
+        if row < coords.shape[0]:
+            raise OutsideGrid(
                 f"coords row {row} is {tuple(coords[row].tolist())}, outside the grid of "
                 f"batch_size {self.grid[0]} and shape {self.grid[1:]}"
             )
 
     def reach(self, rule: TapRule, grid: Grid) -> Self:
-        most = min(len(self.coords) * rule.fan_out, math.prod(grid))
+        most = min(self.coords.shape[0] * rule.fan_out, math.prod(grid))
         if most > MAX_SITES:
             raise ValueError(
                 f"kernel_size {rule.geometry.kernel} could turn {len(self.coords)} sites "
@@ -84,9 +97,14 @@ class Sites(ABC):
     @cached_property
     def duplicates(self) -> Segments:
         """Rows grouped under the lowest row at their site."""
-        same_site = tap_rule(Geometry.centred(len(self.grid) - 1, 1, 1), to_fine=True)
+        same_site = tap_rule(Geometry.centred(len(self.grid) - 1, 1, 1), True)
         return Segments.of(self.table(self, same_site).neighbours[:, 0], len(self.coords))
 
-    def merge(self, values: Tensor) -> Tensor:
-        """Each site's sum in its lowest row, and zero in its other rows."""
-        return self.duplicates.sum(values) if self.has_duplicates else values
+    @cached_property
+    def samples(self) -> Segments:
+        """Rows grouped by sample."""
+        return Segments.of(self.coords[:, 0], self.grid[0], self.is_grouped)
+
+    def merge(self, values: Tensor, reduction: Reduction = "sum") -> Tensor:
+        """Each site's rows reduced into its lowest row, and zero in its other rows."""
+        return self.duplicates.reduce(values, reduction) if self.has_duplicates else values

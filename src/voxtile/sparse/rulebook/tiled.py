@@ -98,18 +98,18 @@ class TiledTable(Table):
         super().__init__(neighbours, identity_tap)
         self.chip: Chip = chip
         self.capacity, self.taps = neighbours.shape
-        self._masks = masks
+        self.masks = masks
         self._geometry = geometry
-        self._row_count = row_count
+        self.row_count = row_count
 
     def with_neighbours(self, neighbours: Tensor) -> "TiledTable":
-        twin = TiledTable(neighbours, None, self._masks, self._geometry, self._row_count, self.chip)
+        twin = TiledTable(neighbours, None, self.masks, self._geometry, self.row_count, self.chip)
         twin._order = self._order
         return twin
 
     @cached_property
     def _order(self) -> Tensor | None:
-        return sort_rows(self._masks, self._geometry) if self.taps > 1 else None
+        return sort_rows(self.masks, self._geometry) if self.taps > 1 else None
 
     @cached_property
     def tiles(self) -> Tiles:
@@ -120,7 +120,7 @@ class TiledTable(Table):
         )
         pack_tiles(
             count,
-            *(self.neighbours, self._order, self.capacity, self._row_count),
+            *(self.neighbours, self._order, self.capacity, self.row_count),
             *(lengths, tiles.taps, tiles.sources, tiles.targets),
             TAPS=taps,
             ROWS=TILE_ROWS,
@@ -132,4 +132,4 @@ class TiledTable(Table):
 
     @cached_property
     def pairs(self) -> Pairs:
-        return pair_lists(self.neighbours, self._masks, self.symmetric)
+        return pair_lists(self.neighbours, self.masks, self.symmetric)

@@ -1,0 +1,1 @@
+"""Reductions over a row's neighbours in which channels do not mix: pooling, depthwise, sampling."""

@@ -1,0 +1,68 @@
+"""Operators that join sets of sites, or cut one down."""
+
+import operator
+from collections.abc import Sequence
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from voxtile.runtime.compiling import untraced
+from voxtile.sparse.checks import check_same_batch, float_features
+from voxtile.sparse.geometry import Geometry
+from voxtile.sparse.pool import pool_along
+from voxtile.sparse.rulebook.domain import Domain
+from voxtile.sparse.tensor import SparseTensor, check_sparse
+
+
+@untraced
+def sparse_add(*tensors: SparseTensor) -> SparseTensor:
+    """The sum, on the sorted union of the sites. Its `dense()` is the sum of theirs."""
+    _check_alike(tensors)
+    widths = [x.features.shape[1] for x in tensors]
+    if len(set(widths)) > 1:
+        raise ValueError(f"tensors must have equally many channels, got {widths}")
+    domain, features = _on_union(tensors)
+    return SparseTensor.on(domain, reduce(operator.add, features))
+
+
+@untraced
+def sparse_cat(*tensors: SparseTensor) -> SparseTensor:
+    """The channels side by side, on the sorted union of the sites. A missing site gives zeros."""
+    _check_alike(tensors)
+    domain, features = _on_union(tensors)
+    return SparseTensor.on(domain, torch.cat(features, dim=1))
+
+
+@untraced
+def prune(x: SparseTensor, keep: Tensor) -> SparseTensor:
+    """The rows at which the bool mask `keep` is true, in their order."""
+    check_sparse("x", x)
+    if not isinstance(keep, Tensor) or keep.dtype != torch.bool:
+        got = keep.dtype if isinstance(keep, Tensor) else type(keep).__name__
+        raise TypeError(f"keep must be a bool tensor, got {got}")
+    if (keep.shape, keep.device) != (x.features.shape[:1], x.device):
+        raise ValueError(
+            f"keep has shape {tuple(keep.shape)} on {keep.device} "
+            f"for {len(x.features)} rows on {x.device}"
+        )
+    rows = torch.nonzero(keep)[:, 0]
+    return SparseTensor.on(x.domain.picked(rows), x.features.index_select(0, rows))
+
+
+def _check_alike(tensors: Sequence[SparseTensor]) -> None:
+    if not tensors:
+        raise ValueError("give one sparse tensor or more")
+    for index, x in enumerate(tensors):
+        name = f"tensors[{index}]"
+        float_features(name, x)
+        check_same_batch(name, x, "tensors[0]", tensors[0])
+        if x.shape != tensors[0].shape:
+            raise ValueError(f"{name} has shape {x.shape} but tensors[0] has {tensors[0].shape}")
+
+
+def _on_union(tensors: Sequence[SparseTensor]) -> tuple[Domain, list[Tensor]]:
+    union = Domain.union([x.domain for x in tensors])
+    same_site = Geometry.centred(len(tensors[0].shape), 1, 1)
+    steps = [x.domain.onto(union, same_site, to_fine=False) for x in tensors]
+    return union, [pool_along(step, x, "sum") for step, x in zip(steps, tensors, strict=True)]

@@ -1,0 +1,90 @@
+"""Coordinates that users may edit, joined to native sites that nobody can."""
+
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from voxtile.runtime.compiling import untraced
+from voxtile.sparse.geometry import Grid
+from voxtile.sparse.rulebook.domain import Domain
+from voxtile.sparse.rulebook.sites import OutsideGrid
+from voxtile.sparse.tensor import checked_domain
+
+MARGIN = 1024  # cells beyond the grid within which a site still meets others
+
+# Wrappers such as TRELLIS's make a new sparse tensor around the same indices for every layer.
+_BY_INDICES: "WeakValueDictionary[int, Placement]" = WeakValueDictionary()
+
+
+class Located(NamedTuple):
+    """The native sites of some coordinates in some grid."""
+
+    coords: Tensor
+    grid: Grid
+    domain: Domain
+    shift: int = 0  # on every axis. Sites outside the grid need a larger one, which starts earlier
+
+    @staticmethod
+    def of(indices: Tensor, grid: Grid) -> "Located":
+        try:
+            domain = checked_domain(indices, grid)
+        except OutsideGrid:
+            return Located(indices.clone(), grid, _enlarged(indices, grid), MARGIN)
+        return Located(domain.sites.coords, grid, domain)
+
+
+def _enlarged(indices: Tensor, grid: Grid) -> Domain:
+    """A row beyond the margin, or in no sample, gets a sample of its own."""
+    batch_size, *shape = grid
+    shape = [size + 2 * MARGIN for size in shape]
+    coords = torch.cat([indices[:, :1].long(), indices[:, 1:].long() + MARGIN], dim=1)
+    outside = (coords < 0) | (coords >= coords.new_tensor([batch_size, *shape]))
+    strays = torch.nonzero(outside.any(1))[:, 0]
+    coords[strays] = 0
+    coords[strays, 0] = batch_size + torch.arange(len(strays), device=coords.device)
+    return checked_domain(coords, (batch_size + len(strays), *shape))
+
+
+class Placement:
+    """Shared by the sparse tensors that have one `indices`, and freed with the last of them.
+
+    Until someone asks for a layer's output indices, they exist only as native sites and need no
+    check. From then on each use compares them with those sites, since no version counter sees
+    every edit.
+    """
+
+    __slots__ = ("__weakref__", "located", "shown")
+
+    def __init__(self, shown: Tensor | None, located: Located | None) -> None:
+        self.shown, self.located = shown, located
+
+    @staticmethod
+    @untraced
+    def of(indices: Tensor) -> "Placement":
+        placement = _BY_INDICES.get(id(indices))
+        if placement is None:
+            placement = _BY_INDICES[id(indices)] = Placement(indices, None)
+        return placement
+
+    @staticmethod
+    def on(domain: Domain) -> "Placement":
+        return Placement(None, Located(domain.sites.coords, domain.sites.grid, domain))
+
+    @property
+    def indices(self) -> Tensor:
+        if self.shown is None:
+            assert self.located is not None
+            self.shown = self.located.coords.clone()
+            _BY_INDICES[id(self.shown)] = self
+        return self.shown
+
+    def locate(self, grid: Grid) -> Located:
+        known, shown = self.located, self.shown
+        if known is not None and known.grid == grid:
+            coords = known.coords
+            if shown is None or (shown.device == coords.device and torch.equal(shown, coords)):
+                return known
+        self.located = located = Located.of(self.indices, tuple(map(int, grid)))
+        return located
