@@ -11,12 +11,12 @@ import torch
 from torch import nn
 
 
-def networks(spconv):
+def networks(spconv, activation=nn.ReLU):
     def norm(channels):
         return nn.BatchNorm1d(channels, eps=1e-3, momentum=0.01)
 
     def unit(conv):
-        return spconv.SparseSequential(conv, norm(conv.out_channels), nn.ReLU())
+        return spconv.SparseSequential(conv, norm(conv.out_channels), activation())
 
     class Residual(spconv.SparseModule):
         def __init__(self, inputs, outputs, key, bias=False):
@@ -29,13 +29,14 @@ def networks(spconv):
                 spconv.SubMConv3d(width, outputs, 3, padding=1, bias=bias, indice_key=key)
                 for width in (inputs, outputs)
             )
+            self.activate = activation()
             self.norms = nn.ModuleList(norm(outputs) for _ in range(2))
 
         def forward(self, x):
             out = self.convs[0](x)
-            out = self.convs[1](out.replace_feature(self.norms[0](out.features).relu()))
+            out = self.convs[1](out.replace_feature(self.activate(self.norms[0](out.features))))
             total = self.norms[1](out.features) + self.skip(x).features
-            return out.replace_feature(total.relu())
+            return out.replace_feature(self.activate(total))
 
     def encoder(widths=(16, 32, 64, 128)):
         """VoxelResBackBone8x."""

@@ -3,6 +3,7 @@
 python tests/spconv_on_scans.py SCANS    # prints relative differences as JSON
 """
 
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -15,6 +16,9 @@ from spconv_networks import networks
 import voxtile as vt
 import voxtile.spconv.pytorch as ours
 
+# Rounding flips a few ReLUs at random, which swamps the gradients' errors. SiLU has no such kink.
+PARTS = {torch.nn.ReLU: ["training", "evaluation"], torch.nn.SiLU: ["gradients"]}
+
 
 def scenes(scans):
     kitti = vt.voxelize(vt.read_points(scans / "kitti.bin", columns=4), 0.05).tensor
@@ -24,9 +28,9 @@ def scenes(scans):
     yield "encoder", nuscenes, [41, 1440, 1440]
 
 
-def run(spconv, name, weights, features, sites, dtype):
+def run(spconv, name, activation, weights, features, sites, dtype):
     """A training step's output and gradients, then the output in evaluation."""
-    model = getattr(networks(spconv), name)()
+    model = getattr(networks(spconv, activation), name)()
     model.load_state_dict(weights)
     model.to("cuda", dtype)
     for norm in model.modules():
@@ -47,15 +51,15 @@ def distance(found, expected):
 if __name__ == "__main__":
     torch.manual_seed(0)
     report = {}
-    for name, voxels, shape in scenes(Path(sys.argv[1])):
+    for (name, voxels, shape), activation in itertools.product(scenes(Path(sys.argv[1])), PARTS):
         coords = voxels.coords[torch.randperm(len(voxels.features))].cuda()
-        given = getattr(networks(real), name)().state_dict(), torch.randn(len(coords), 4).cuda()
-        given += ((coords, shape, 1),)
-        _, exact = run(ours, name, *given, torch.float64)
+        weights = getattr(networks(real), name)().state_dict()
+        given = name, activation, weights, torch.randn(len(coords), 4).cuda(), (coords, shape, 1)
+        _, exact = run(ours, *given, torch.float64)
         for dtype in torch.float32, torch.float16:
-            (sites, theirs), (indices, found) = (run(s, name, *given, dtype) for s in (real, ours))
+            (sites, theirs), (indices, found) = (run(s, *given, dtype) for s in (real, ours))
             assert torch.equal(indices, sites)
-            for part in exact:
+            for part in PARTS[activation]:
                 report[f"{name} {dtype} {part}"] = {
                     "apart": distance(found[part], theirs[part]),
                     "spconv": distance(theirs[part], exact[part]),

@@ -153,11 +153,17 @@ def test_groups_fuse_the_epilogue_and_keep_apart(backend, groups):
 
 
 @pytest.mark.parametrize("kind", KINDS[1:])
-@pytest.mark.parametrize(("channels", "is_sorted"), [(16, False), (96, True)])
-def test_only_costly_layers_sort_their_rows(kernels, kind, channels, is_sorted):
-    layer = Layer(kind, (9, 9), (3, 3), (2, 2), (1, 1), (1, 1))
-    check_backend(layer, kernels, torch.float32, channels, channels, count=40)
-    assert ("pack_tiles" in kernels.launches) == is_sorted
+@pytest.mark.parametrize(
+    ("channels", "sorting_work", "steps"),
+    [(16, 0, set()), (96, 2**36, {"pack_tiles"}), (96, 0, {"pack_tiles", "order_keys"})],
+)
+def test_only_costly_layers_pack_and_sort(
+    kernels, monkeypatch, kind, channels, sorting_work, steps
+):
+    monkeypatch.setattr("voxtile.sparse.conv.configs.SORTING_WORK", sorting_work)
+    layer = Layer(kind, (19, 19), (3, 3), (2, 2), (1, 1), (1, 1))
+    check_backend(layer, kernels, torch.float32, channels, channels, count=140)
+    assert kernels.launches.keys() & {"pack_tiles", "order_keys"} == steps
 
 
 def test_transposed_matches_torch(backend):

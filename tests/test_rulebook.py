@@ -64,6 +64,14 @@ def test_outputs_of_one_site(backend, kernel, padding, expected):
         assert vt.rulebook(x, kernel, 2, padding).coords[:, 1].tolist() == outputs
 
 
+def test_strides_with_many_phases(backend):
+    layer = Layer("strided", (150, 150), (40, 3), (70, 65), (5, 1), (1, 9))
+    x = random_tensor(300, layer.shape, 1, backend.device)
+    book = vt.rulebook(x, layer.kernel, layer.stride, layer.padding, layer.dilation)
+    sites, _, input_rows, _ = search(x.coords.tolist(), layer, False)
+    assert sites and (book.coords.tolist(), book.input_rows.tolist()) == (sites, input_rows)
+
+
 def test_keys_past_32_bits(backend):
     x = sparse([(1, 2047, 2047, 2046), (0, 0, 0, 1)], [1, 1], (2048,) * 3, backend.device, 2)
     book = vt.rulebook(x, 1)

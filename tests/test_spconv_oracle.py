@@ -68,6 +68,4 @@ def test_reference_networks_on_real_scans(roomy, scans):
     print(result.stdout)
     for name, errors in json.loads(result.stdout.splitlines()[-1]).items():
         assert errors["voxtile"] < 2 * errors["spconv"], (name, errors)
-        # Rounding flips a few ReLUs, and each flip changes a gradient by a whole term.
-        limits = (1e-4, 2e-2) if "float32" in name else (5e-2, 0.5)
-        assert errors["apart"] < limits["gradients" in name], (name, errors)
+        assert errors["apart"] < (1e-4 if "float32" in name else 5e-2), (name, errors)

@@ -1,11 +1,12 @@
 """How operators meet `torch.compile`."""
 
-import sys
 from collections.abc import Callable
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch._compile import _disable_dynamo
+from torch.compiler import is_dynamo_compiling
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -17,7 +18,8 @@ def untraced(function: Callable[Parameters, Result]) -> Callable[Parameters, Res
 
     @wraps(function)
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        # Hiding imports the compiler, which takes a second, so it waits until someone else has.
-        return (hidden if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+        # Hiding costs microseconds, and its first use imports the compiler.
+        is_watched = is_dynamo_compiling() or get_eval_frame_callback() is not None
+        return (hidden if is_watched else function)(*args, **kwargs)
 
     return call

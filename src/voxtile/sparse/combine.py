@@ -64,5 +64,7 @@ def _check_alike(tensors: Sequence[SparseTensor]) -> None:
 def _on_union(tensors: Sequence[SparseTensor]) -> tuple[Domain, list[Tensor]]:
     union = Domain.union([x.domain for x in tensors])
     same_site = Geometry.centred(len(tensors[0].shape), 1, 1)
-    steps = [x.domain.onto(union, same_site, to_fine=False) for x in tensors]
-    return union, [pool_along(step, x, "sum") for step, x in zip(steps, tensors, strict=True)]
+    return union, [
+        pool_along(x.domain.onto(union, same_site, to_fine=False), x.domain, x.features, "sum")
+        for x in tensors
+    ]

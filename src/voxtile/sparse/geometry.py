@@ -26,7 +26,11 @@ MAX_CELLS = 2**63 - 1
 
 def checked_grid(batch_size: int, shape: Sequence[int]) -> Grid:
     """The grid, once it is known that every cell of it has an int64 key."""
-    grid = integers("batch_size", [batch_size]) + integers("shape", shape)
+    return within_limits(integers("batch_size", [batch_size]) + integers("shape", shape))
+
+
+@lru_cache(maxsize=1024)
+def within_limits(grid: Grid) -> Grid:
     if not 1 <= len(grid) - 1 <= MAX_AXES:
         raise ValueError(f"shape needs 1 to {MAX_AXES} axes, got {grid[1:]}")
     if min(grid) < 0 or max(grid) > MAX_AXIS_SIZE:
@@ -97,13 +101,25 @@ class Geometry(NamedTuple):
         axes = zip(self.stride, self.padding, strict=True)
         return self._replace(padding=tuple(p + shift * (s if to_fine else -1) for s, p in axes))
 
-    def coarse_shape(self, fine: Sequence[int]) -> tuple[int, ...]:
-        axes = zip(fine, *self, strict=True)
-        return tuple(max((n + 2 * p - d * (k - 1) - 1) // s + 1, 0) for n, k, s, p, d in axes)
+    def coarse_shape(self, fine: tuple[int, ...]) -> tuple[int, ...]:
+        return _coarse_shape(self, fine)
 
-    def fine_shape(self, coarse: Sequence[int], extra: Sequence[int]) -> tuple[int, ...]:
-        axes = zip(coarse, extra, *self, strict=True)
-        return tuple(max((n - 1) * s - 2 * p + d * (k - 1) + 1 + e, 0) for n, e, k, s, p, d in axes)
+    def fine_shape(self, coarse: tuple[int, ...], extra: tuple[int, ...]) -> tuple[int, ...]:
+        return _fine_shape(self, coarse, extra)
+
+
+@lru_cache(maxsize=1024)
+def _coarse_shape(geometry: Geometry, fine: tuple[int, ...]) -> tuple[int, ...]:
+    axes = zip(fine, *geometry, strict=True)
+    return tuple(max((n + 2 * p - d * (k - 1) - 1) // s + 1, 0) for n, k, s, p, d in axes)
+
+
+@lru_cache(maxsize=1024)
+def _fine_shape(
+    geometry: Geometry, coarse: tuple[int, ...], extra: tuple[int, ...]
+) -> tuple[int, ...]:
+    axes = zip(coarse, extra, *geometry, strict=True)
+    return tuple(max((n - 1) * s - 2 * p + d * (k - 1) + 1 + e, 0) for n, e, k, s, p, d in axes)
 
 
 @lru_cache(maxsize=1024)

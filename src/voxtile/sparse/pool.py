@@ -12,7 +12,7 @@ from voxtile.sparse.channelwise.reduction import PLAIN, Terms, reduce_taps
 from voxtile.sparse.checks import float_features, refuse_second_derivative, step_up
 from voxtile.sparse.geometry import Geometry
 from voxtile.sparse.rulebook.book import Rulebook
-from voxtile.sparse.rulebook.domain import Step
+from voxtile.sparse.rulebook.domain import Domain, Step
 from voxtile.sparse.segments import Reduction
 from voxtile.sparse.tensor import SparseTensor
 
@@ -33,7 +33,7 @@ def sparse_max_pool(
     """
     geometry = _windows(x, kernel_size, stride, padding, dilation)
     step = x.domain.coarser(geometry)
-    return SparseTensor.on(step.domain, pool_along(step, x, "max"))
+    return SparseTensor.on(step.domain, pool_along(step, x.domain, x.features, "max"))
 
 
 @untraced
@@ -47,7 +47,7 @@ def sparse_avg_pool(
     """As `sparse_max_pool`, with the mean. Empty cells do not count."""
     geometry = _windows(x, kernel_size, stride, padding, dilation)
     step = x.domain.coarser(geometry)
-    return SparseTensor.on(step.domain, pool_along(step, x, "mean"))
+    return SparseTensor.on(step.domain, pool_along(step, x.domain, x.features, "mean"))
 
 
 @untraced
@@ -67,7 +67,7 @@ def sparse_unpool(
     window gets zeros.
     """
     step = step_up(x, _windows(x, kernel_size, stride, padding, dilation), onto, output_padding)
-    return SparseTensor.on(step.domain, pool_along(step, x, "mean"))
+    return SparseTensor.on(step.domain, pool_along(step, x.domain, x.features, "mean"))
 
 
 @untraced
@@ -90,14 +90,19 @@ def _windows(
 
 
 def pool_along(
-    step: Step, x: SparseTensor, reduction: Reduction, relu: bool = False, share: bool = True
+    step: Step,
+    start: Domain,
+    rows: Tensor,
+    reduction: Reduction,
+    relu: bool = False,
+    share: bool = True,
 ) -> Tensor:
     """The output's features. A site's rows are first reduced in the same way.
 
     With `relu`, a maximum starts from zero. Unless they `share` it, each site that ties for a
     maximum gets the whole gradient.
     """
-    rows = x.domain.sites.merge(x.features, reduction)
+    rows = start.sites.merge(rows, reduction)
     arguments = step.book, step.to_fine, reduction, relu
     if rows.requires_grad and torch.is_grad_enabled():
         out: Tensor = _Pool.apply(rows, share, *arguments)

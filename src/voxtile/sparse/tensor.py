@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from voxtile.arguments import integers
 from voxtile.runtime.compiling import untraced
-from voxtile.sparse.geometry import MAX_SITES, Grid, checked_grid, linear_keys
+from voxtile.sparse.geometry import MAX_SITES, Grid, checked_grid, linear_keys, within_limits
 from voxtile.sparse.rulebook.domain import Domain
 
 
@@ -20,7 +19,7 @@ def check_matrix(name: str, value: Tensor) -> None:
         raise ValueError(f"{name} must have 2 dimensions, got shape {tuple(value.shape)}")
 
 
-def _check_features(features: Tensor, coords: Tensor) -> None:
+def check_features(features: Tensor, coords: Tensor) -> None:
     check_matrix("features", features)
     if features.shape[0] != coords.shape[0]:
         raise ValueError(f"features has {len(features)} rows for {len(coords)} rows of coords")
@@ -29,8 +28,7 @@ def _check_features(features: Tensor, coords: Tensor) -> None:
 
 
 def checked_domain(coords: Tensor, grid: Grid) -> Domain:
-    """The sites at a user's coordinates, in a user's batch size and shape."""
-    grid = checked_grid(grid[0], grid[1:])
+    """The sites at a user's coordinates."""
     check_matrix("coords", coords)
     rows, columns = coords.shape
     if coords.dtype not in (torch.int32, torch.int64):
@@ -42,7 +40,7 @@ def checked_domain(coords: Tensor, grid: Grid) -> Domain:
         )
     if rows > MAX_SITES:
         raise ValueError(f"coords has {rows} rows, and the limit is 2**29")
-    return Domain.checked(coords, grid)
+    return Domain.checked(coords, within_limits(grid))
 
 
 class SparseTensor:
@@ -59,8 +57,8 @@ class SparseTensor:
     def __init__(
         self, features: Tensor, coords: Tensor, shape: Sequence[int], batch_size: int
     ) -> None:
-        self.domain = checked_domain(coords, (batch_size, *integers("shape", shape)))
-        _check_features(features, coords)
+        self.domain = checked_domain(coords, checked_grid(batch_size, shape))
+        check_features(features, coords)
         self._features = features
 
     @staticmethod
@@ -69,12 +67,6 @@ class SparseTensor:
         tensor = object.__new__(SparseTensor)
         tensor._features, tensor.domain = features, domain
         return tensor
-
-    @staticmethod
-    def fitted(domain: Domain, features: Tensor) -> "SparseTensor":
-        """As `on`, for features that may not fit."""
-        _check_features(features, domain.sites.coords)
-        return SparseTensor.on(domain, features)
 
     @staticmethod
     @untraced
@@ -114,7 +106,8 @@ class SparseTensor:
 
     def with_features(self, features: Tensor) -> "SparseTensor":
         """Other features at the same sites. The two tensors share their rulebooks."""
-        return SparseTensor.fitted(self.domain, features)
+        check_features(features, self.domain.sites.coords)
+        return SparseTensor.on(self.domain, features)
 
     def to(self, *args: Any, **kwargs: Any) -> "SparseTensor":
         """As `Tensor.to`. The coordinates follow the features' device."""

@@ -10,8 +10,9 @@ from voxtile.runtime.device import Chip
 from voxtile.runtime.indexing import LEAST_SIDE, ceil_div, power_of_two
 from voxtile.sparse.rulebook.tiled import TILE_ROWS
 
-# Multiplications for each row, over all taps, that take as long as sorting and packing it does.
-SORTING_WORK = 2**18
+# In half-precision multiplications, counted as if every tap were occupied. Packing a row into tiles
+# takes about as long as the first, and the host needs about as long as the second to start a sort.
+PACKING_WORK, SORTING_WORK = 2**18, 2**36
 INDEX_MEMORY = 6144  # bytes of shared memory left for row indices and barriers
 
 
@@ -63,9 +64,8 @@ def gather_config(chip: Chip, size: int, precision: str, inputs: int, outputs: i
     return GatherConfig(columns, depth, warps, stages)
 
 
-def repays_sorting(size: int, row_work: int) -> bool:
-    """Whether one product saves more by skipping empty taps than sorted tiles cost."""
-    return row_work * (1 if size == 2 else 4) > SORTING_WORK
+def row_work(size: int, multiplications: int) -> int:
+    return multiplications * (1 if size == 2 else 4)
 
 
 @cache

@@ -175,8 +175,8 @@ def _plan(
     strides: tuple[int, ...],
     mirror: bool,
     relu: bool,
-) -> tuple[Variant, int, bool]:
-    """The kernel, its programs for each tile of rows, and whether sorted tiles repay their sort."""
+) -> tuple[Variant, int, int]:
+    """The kernel, its programs for each tile of rows, and the work of a row with every tap."""
     groups, outputs, taps, inputs = shape
     config = configs.gather_config(chip, size, precision, inputs, outputs)
     variant = gather_tiles.bind(
@@ -192,7 +192,15 @@ def _plan(
         num_stages=config.stages,
     )
     blocks = groups * ceil_div(outputs, config.columns)
-    return variant, blocks, configs.repays_sorting(size, taps * inputs * blocks * config.columns)
+    return variant, blocks, configs.row_work(size, taps * inputs * blocks * config.columns)
+
+
+def _sources(table: TiledTable, is_shared: bool, row_work: int) -> tuple[Tensor | None, ...]:
+    """Many layers share a submanifold table. Any other is prepared only as far as one repays."""
+    if not is_shared and row_work <= configs.PACKING_WORK:
+        return None, None, table.neighbours, table.row_count
+    is_sorted = is_shared or row_work * table.capacity > configs.SORTING_WORK
+    return table.tiles if is_sorted else table.plain_tiles
 
 
 def gather_multiply(
@@ -208,14 +216,10 @@ def gather_multiply(
         weight = _split(weight)
     elif precision == "tf32":  # TF32 instructions cannot read a transposed operand
         weight = weight.contiguous()
-    variant, blocks, is_costly = _plan(
+    variant, blocks, row_work = _plan(
         table.chip, size, precision, weight.shape, weight.stride(), mirror, epilogue.relu
     )
-    # Many layers share a submanifold table. Any other serves one or two products.
-    is_shared = mirror or table.identity_tap is not None
-    sources = (
-        table.tiles if is_shared or is_costly else (None, None, table.neighbours, table.row_count)
-    )
+    sources = _sources(table, mirror or table.identity_tap is not None, row_work)
     out = rows.new_empty(table.capacity, groups * outputs)
     variant.launch(
         ceil_div(table.capacity, TILE_ROWS) * blocks,

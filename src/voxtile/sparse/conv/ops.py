@@ -41,9 +41,10 @@ def submanifold_conv(
     `weight` is [Co, *kernel, Ci / groups], with an odd kernel size on every axis. At the sites,
     the result equals `conv3d(x.dense(), weight.movedim(-1, 1), bias, padding="same")`.
     """
-    kernel = checked_kernel(x, weight, groups)
+    kernel = checked_kernel(float_features("x", x), len(x.shape), weight, groups)
     step = x.domain.submanifold(Geometry.centred(len(kernel), kernel, dilation))
-    return SparseTensor.on(step.domain, convolve_along(step, x, weight, Epilogue(bias, **fused)))
+    out = convolve_along(step, x.features, weight, Epilogue(bias, **fused))
+    return SparseTensor.on(step.domain, out)
 
 
 @untraced
@@ -62,9 +63,10 @@ def sparse_conv(
     `weight` is [Co, *kernel, Ci / groups]. At those sites, the result equals
     `conv3d(x.dense(), weight.movedim(-1, 1), bias, stride, padding, dilation, groups)`.
     """
-    kernel = checked_kernel(x, weight, groups)
+    kernel = checked_kernel(float_features("x", x), len(x.shape), weight, groups)
     step = x.domain.coarser(Geometry.of(len(kernel), kernel, stride, padding, dilation))
-    return SparseTensor.on(step.domain, convolve_along(step, x, weight, Epilogue(bias, **fused)))
+    out = convolve_along(step, x.features, weight, Epilogue(bias, **fused))
+    return SparseTensor.on(step.domain, out)
 
 
 @untraced
@@ -87,10 +89,11 @@ def sparse_conv_transpose(
     `weight` is [Co, *kernel, Ci / groups]. At the output sites, the result for one group equals
     `conv_transpose3d(x.dense(), weight.movedim(-1, 0), bias, stride, padding, output_padding)`.
     """
-    kernel = checked_kernel(x, weight, groups)
+    kernel = checked_kernel(float_features("x", x), len(x.shape), weight, groups)
     geometry = Geometry.of(len(kernel), kernel, stride, padding, dilation)
     step = step_up(x, geometry, onto, output_padding)
-    return SparseTensor.on(step.domain, convolve_along(step, x, weight, Epilogue(bias, **fused)))
+    out = convolve_along(step, x.features, weight, Epilogue(bias, **fused))
+    return SparseTensor.on(step.domain, out)
 
 
 @untraced
@@ -118,14 +121,13 @@ def rulebook(
     return x.domain.submanifold(centred).book
 
 
-def checked_kernel(x: SparseTensor, weight: Tensor, groups: int) -> tuple[int, ...]:
-    """The kernel size of a weight that suits `x`."""
-    features = float_features("x", x)
+def checked_kernel(features: Tensor, axes: int, weight: Tensor, groups: int) -> tuple[int, ...]:
+    """The kernel size of a weight that suits the features of `x`."""
     check_floats("weight", weight, features.device)
     shape = tuple(weight.shape)
-    if len(shape) != len(x.shape) + 2 or not 0 < weight.numel() <= MAX_WEIGHT_ELEMENTS:
+    if len(shape) != axes + 2 or not 0 < weight.numel() <= MAX_WEIGHT_ELEMENTS:
         raise ValueError(
-            f"weight must be [Co, *kernel, Ci] with {len(x.shape)} kernel axes "
+            f"weight must be [Co, *kernel, Ci] with {axes} kernel axes "
             f"and 1 to 2**30 elements, got shape {shape}"
         )
     if not isinstance(groups, int) or groups < 1 or shape[0] % groups:
@@ -140,9 +142,9 @@ def checked_kernel(x: SparseTensor, weight: Tensor, groups: int) -> tuple[int, .
     return shape[1:-1]
 
 
-def convolve_along(step: Step, x: SparseTensor, weight: Tensor, epilogue: Epilogue) -> Tensor:
+def convolve_along(step: Step, rows: Tensor, weight: Tensor, epilogue: Epilogue) -> Tensor:
     """The output's features, for a weight that `checked_kernel` has passed."""
-    rows, dtype = x.features, product_dtype(x.features)
+    dtype = product_dtype(rows)
     for name, part in zip(Epilogue._fields, epilogue[:4], strict=False):
         if part is not None:
             check_floats(name, part, rows.device)

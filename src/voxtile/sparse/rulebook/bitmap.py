@@ -109,7 +109,10 @@ def rank_bits(
     tl.store(ranks + place, before, counts > 0)
 
 
+_RANK = rank_bits.bind(num_warps=8)
+
+
 def rank(bitmap: Tensor, layout: Layout, level: int, header: Tensor) -> None:
     """Rank a marked level, and leave the number of its set bits as the header's count."""
     words = layout.room if level else layout.top
-    rank_bits(words // BLOCK.value, bitmap, *layout, level, header, num_warps=8)
+    _RANK.launch(words // BLOCK.value, (bitmap, *layout, level, header))

@@ -1,6 +1,7 @@
 """A set of sites together with the rulebooks found on it, by geometry."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from voxtile.runtime import device
-from voxtile.sparse.geometry import MAX_SITES, Geometry, Grid, checked_grid, tap_rule
+from voxtile.sparse.geometry import MAX_SITES, Geometry, Grid, tap_rule, within_limits
 from voxtile.sparse.rulebook.book import Rulebook, SubmanifoldRulebook
 from voxtile.sparse.rulebook.portable import SortedSites
 from voxtile.sparse.rulebook.sites import Sites, Table
@@ -42,7 +43,10 @@ class Domain:
         self.coords_dtype = coords_dtype
         self._submanifold: dict[Geometry, Rulebook] = {}
         self._reached: dict[tuple[Geometry, Grid, bool], Step] = {}
-        self._given: WeakKeyDictionary[Domain, dict[Geometry, Rulebook]] = WeakKeyDictionary()
+
+    @cached_property
+    def _given(self) -> "WeakKeyDictionary[Domain, dict[Geometry, Rulebook]]":
+        return WeakKeyDictionary()
 
     @staticmethod
     def checked(coords: Tensor, grid: Grid) -> "Domain":
@@ -80,29 +84,31 @@ class Domain:
         return self.sites.table(_sites(coords, self.sites.grid), tap_rule(geometry, True))
 
     def submanifold(self, geometry: Geometry) -> "Step":
-        if geometry not in self._submanifold:
-            self._submanifold[geometry] = SubmanifoldRulebook(geometry, self.sites)
-        return Step(self._submanifold[geometry], self, False)
+        book = self._submanifold.get(geometry)
+        if book is None:
+            book = self._submanifold[geometry] = SubmanifoldRulebook(geometry, self.sites)
+        return Step(book, self, False)
 
     def coarser(self, geometry: Geometry) -> "Step":
         """To the sites that a convolution reaches from these."""
-        batch_size, *shape = self.sites.grid
+        batch_size, shape = self.sites.grid[0], self.sites.grid[1:]
         return self.reach(geometry, (batch_size, *geometry.coarse_shape(shape)), to_fine=False)
 
     def finer(self, geometry: Geometry, extra: tuple[int, ...]) -> "Step":
         """To the sites that a transposed convolution reaches from these."""
-        batch_size, *shape = self.sites.grid
+        batch_size, shape = self.sites.grid[0], self.sites.grid[1:]
         return self.reach(geometry, (batch_size, *geometry.fine_shape(shape, extra)), to_fine=True)
 
     def reach(self, geometry: Geometry, grid: Grid, to_fine: bool) -> "Step":
         """To the sites of `grid` that these reach."""
         key = geometry, grid, to_fine
-        if key not in self._reached:
-            far = self.sites.reach(tap_rule(geometry, to_fine), checked_grid(grid[0], grid[1:]))
+        step = self._reached.get(key)
+        if step is None:
+            far = self.sites.reach(tap_rule(geometry, to_fine), within_limits(grid))
             fine, coarse = (far, self.sites) if to_fine else (self.sites, far)
             made = Step(Rulebook(geometry, fine, coarse), Domain(far, self.coords_dtype), to_fine)
-            self._reached.setdefault(key, made)
-        return self._reached[key]
+            step = self._reached.setdefault(key, made)
+        return step
 
     def onto(self, far: "Domain", geometry: Geometry, to_fine: bool) -> "Step":
         """To given sites."""

@@ -1,13 +1,17 @@
 """Kernels that enter given coordinates into a hash table, and inspect them on the way."""
 
+from functools import cache
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from voxtile.runtime.indexing import ceil_div
-from voxtile.runtime.launch import Kernel
+from voxtile.runtime.launch import Kernel, Variant
 from voxtile.sparse.rulebook import hashing
 from voxtile.sparse.rulebook.header import COUNT, DUPLICATES, FIRST_OUTSIDE, GRID, UNGROUPED
+
+PROGRAM_ROWS = hashing.LANES // 2
 
 
 @triton.jit
@@ -67,9 +71,14 @@ def enter_rows(
         tl.atomic_min(header + FIRST_OUTSIDE, first_outside, first_outside < 2**30, sem="relaxed")
 
 
+@cache
+def _variants(axes: int) -> tuple[Variant, Variant]:
+    constants = {"AXES": axes, "ROWS": PROGRAM_ROWS, "num_warps": 1}
+    return enter_keys.bind(**constants), enter_rows.bind(**constants)
+
+
 def enter(coords: Tensor, copy: Tensor | None, header: Tensor, table: Tensor, slots: int) -> None:
     rows, columns = coords.shape
-    programs = ceil_div(rows, hashing.LANES // 2)
-    constants = {"AXES": columns - 1, "ROWS": hashing.LANES // 2, "num_warps": 1}
-    enter_keys(programs, coords, header, table, slots, **constants)
-    enter_rows(programs, coords, copy, header, table, slots, **constants)
+    programs, (for_keys, for_rows) = ceil_div(rows, PROGRAM_ROWS), _variants(columns - 1)
+    for_keys.launch(programs, (coords, header, table, slots))
+    for_rows.launch(programs, (coords, copy, header, table, slots))

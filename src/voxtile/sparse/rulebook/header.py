@@ -35,9 +35,12 @@ def write_header(
             tl.store(header + field, fields[field])
 
 
+_WRITE = write_header.bind(SWEEP=SWEEP)
+
+
 def new_header(count: int, grid: Grid, lookup: Tensor, size: int = 0, empty: int = 0) -> Tensor:
     """The same launch fills the first `size` elements of the int64 `lookup` with `empty`."""
     header, unused = lookup.new_empty(FIELDS), (1,) * (1 + MAX_AXES - len(grid))
     programs = max(ceil_div(size, SWEEP), 1)
-    write_header(programs, header, count, *grid, *unused, lookup, size, empty, SWEEP=SWEEP)
+    _WRITE.launch(programs, (header, count, *grid, *unused, lookup, size, empty))
     return header

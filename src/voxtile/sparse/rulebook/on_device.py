@@ -11,7 +11,7 @@ from voxtile.runtime.indexing import ceil_div
 from voxtile.sparse.geometry import Grid, TapRule
 from voxtile.sparse.rulebook import bitmap, following, hashing
 from voxtile.sparse.rulebook.entering import enter
-from voxtile.sparse.rulebook.header import COUNT, DUPLICATES, FIRST_OUTSIDE, UNGROUPED, new_header
+from voxtile.sparse.rulebook.header import COUNT, new_header
 from voxtile.sparse.rulebook.sites import Inspection, Sites
 from voxtile.sparse.rulebook.tiled import TiledTable
 
@@ -42,22 +42,21 @@ class DeviceSites(Sites):
             (table, slots, 0, 0),
         )
         enter(coords.contiguous(), self.coords, self.header, table, slots)
-        report = self.header.tolist()
-        return Inspection(report[FIRST_OUTSIDE], bool(report[DUPLICATES]), not report[UNGROUPED])
+        _, first_outside, duplicates, ungrouped, *_ = self.header.tolist()
+        return Inspection(first_outside, bool(duplicates), not ungrouped)
 
     def _reach(self, rule: TapRule, grid: Grid, most: int) -> "DeviceSites":
         layout = bitmap.Layout.of(prod(grid), most)
         lookup = self.header.new_empty(layout.size)
         header = new_header(0, grid, lookup, layout.words, 0)
-        constants = following.constants(rule, False)
-        programs = following.programs(self.coords.shape[0], constants)
-        fields = following.rule_on_device(rule, lookup.device)
-        shared = self.coords, self.header, header, fields, lookup, *layout
+        plan = following.entering(rule, lookup.device)
+        programs = plan.programs(self.coords.shape[0])
+        shared = self.coords, self.header, header, plan.rule, lookup, *layout
         for level in range(layout.levels):
-            following.enter_reached(programs, *shared, level, None, **constants)
+            plan.variant.launch(programs, (*shared, level, None))
             bitmap.rank(lookup, layout, level, header)
-        coords = self.coords.new_empty(header.tolist()[COUNT], len(grid))
-        following.enter_reached(programs, *shared, 0, coords, **constants)
+        coords = self.coords.new_empty(header.tolist()[COUNT.value], len(grid))
+        plan.variant.launch(programs, (*shared, 0, coords))
         far = DeviceSites(coords, grid, self.chip)
         far.header, far._lookup = header, (lookup, *layout)
         return far
@@ -68,14 +67,9 @@ class DeviceSites(Sites):
         capacity, taps, lookup = targets.coords.shape[0], len(rule.shifts), self._lookup
         neighbours = self.coords.new_empty(capacity, taps)
         masks = self.coords.new_empty(ceil_div(taps, 32), capacity)
-        hashed = lookup[-1] == 0
-        constants = following.constants(rule, hashed)
-        following.find_neighbours(
-            following.programs(capacity, constants),
-            *(targets.coords, targets.header, self.header),
-            *(following.rule_on_device(rule, masks.device), *lookup, neighbours, masks, capacity),
-            HASHED=hashed,
-            IDENTITY_TAP=-1 if identity_tap is None else identity_tap,
-            **constants,
+        plan = following.finding(rule, masks.device, lookup[-1] == 0, identity_tap)
+        places = targets.coords, targets.header, self.header, plan.rule
+        plan.variant.launch(
+            plan.programs(capacity), (*places, *lookup, neighbours, masks, capacity)
         )
         return TiledTable(neighbours, identity_tap, masks, rule.geometry, targets.header, self.chip)

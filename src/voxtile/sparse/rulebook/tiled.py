@@ -3,6 +3,7 @@
 from functools import cached_property
 from typing import NamedTuple
 
+import torch
 import triton.language as tl
 from torch import Tensor
 
@@ -21,7 +22,7 @@ RANK_WINDOW = 1024  # tiles are ranked only against those near them, which keeps
 
 
 class Tiles(NamedTuple):
-    schedule: Tensor  # [tiles, 2]: a tile and its number of live taps, longest first
+    schedule: Tensor  # [tiles, 2]: a tile and its number of live taps, in starting order
     taps: Tensor  # [tiles, taps]: the live taps, packed to the front
     sources: Tensor  # [tiles, taps, rows]: the source row or -1, for each live tap
     targets: Tensor  # [tiles, rows]: the target row or -1
@@ -31,9 +32,9 @@ class Tiles(NamedTuple):
 def pack_tiles(
     neighbours: tl.tensor,
     order: tl.tensor,
-    capacity: tl.int32,
+    ordered: tl.int32,
     row_count: tl.tensor,
-    lengths: tl.tensor,
+    schedule: tl.tensor,
     tile_taps: tl.tensor,
     tile_sources: tl.tensor,
     tile_targets: tl.tensor,
@@ -41,10 +42,11 @@ def pack_tiles(
     ROWS: tl.constexpr,
     TAP_LANES: tl.constexpr,
 ) -> None:
+    """Tiles are scheduled as they come. So are the rows, after the first `ordered`."""
     tile = tl.program_id(0).to(tl.int64)
     lane = tl.arange(0, ROWS)
     place = tile * ROWS + lane
-    row = place if order is None else tl.load(order + place, place < capacity, other=capacity)
+    row = tl.where(place < ordered, tl.load(order + place, place < ordered), place)
     used = row < tl.load(row_count)
     tl.store(tile_targets + place, tl.where(used, row, -1).to(tl.int32))
     length = 0
@@ -57,12 +59,13 @@ def pack_tiles(
         tl.store(tile_taps + slot, tap, live)
         tl.store(tile_sources + slot[:, None] * ROWS + lane[None, :], source, live[:, None])
         length += tl.sum(live.to(tl.int32))
-    tl.store(lengths + tile, length)
+    tl.store(schedule + 2 * tile, tile)
+    tl.store(schedule + 2 * tile + 1, length)
 
 
 @Kernel
 def rank_tiles(
-    lengths: tl.tensor,
+    unranked: tl.tensor,
     tiles: tl.int32,
     schedule: tl.tensor,
     TILES: tl.constexpr,
@@ -71,9 +74,9 @@ def rank_tiles(
     tile = tl.program_id(0) * TILES + tl.arange(0, TILES)
     start = tl.program_id(0) * TILES // WINDOW * WINDOW
     rival = start + tl.arange(0, WINDOW)
-    length = tl.load(lengths + tile, tile < tiles, other=-1)
+    length = tl.load(unranked + 2 * tile + 1, tile < tiles, other=-1)
     urgency = length * WINDOW - tile
-    rival_urgency = tl.load(lengths + rival, rival < tiles, other=-1) * WINDOW - rival
+    rival_urgency = tl.load(unranked + 2 * rival + 1, rival < tiles, other=-1) * WINDOW - rival
     place = start + tl.sum((rival_urgency[None, :] > urgency[:, None]).to(tl.int32), 1)
     tl.store(schedule + 2 * place, tile, tile < tiles)
     tl.store(schedule + 2 * place + 1, length, tile < tiles)
@@ -112,22 +115,34 @@ class TiledTable(Table):
         return sort_rows(self.masks, self._geometry) if self.taps > 1 else None
 
     @cached_property
+    def plain_tiles(self) -> Tiles:
+        """With the rows as they come, which saves a sort and leaves the tiles less full."""
+        return self._pack(None)
+
+    @cached_property
     def tiles(self) -> Tiles:
+        tiles = self._pack(self._order)
+        count, schedule = tiles.schedule.shape[0], torch.empty_like(tiles.schedule)
+        programs = ceil_div(count, RANKED_TILES)
+        rank_tiles(
+            programs, tiles.schedule, count, schedule, TILES=RANKED_TILES, WINDOW=RANK_WINDOW
+        )
+        return Tiles(schedule, *tiles[1:])
+
+    def _pack(self, order: Tensor | None) -> Tiles:
         count, taps, new = ceil_div(self.capacity, TILE_ROWS), self.taps, self.neighbours.new_empty
-        lengths = new(count)
         tiles = Tiles(
             new(count, 2), new(count, taps), new(count, taps, TILE_ROWS), new(count, TILE_ROWS)
         )
+        # Any int64 pointer stands in for a missing order, so that both cases share one binary.
+        ordering = (self.row_count, 0) if order is None else (order, self.capacity)
         pack_tiles(
             count,
-            *(self.neighbours, self._order, self.capacity, self.row_count),
-            *(lengths, tiles.taps, tiles.sources, tiles.targets),
+            *(self.neighbours, *ordering, self.row_count, *tiles),
             TAPS=taps,
             ROWS=TILE_ROWS,
             TAP_LANES=min(power_of_two(taps), MOST_TAP_LANES),
         )
-        programs = ceil_div(count, RANKED_TILES)
-        rank_tiles(programs, lengths, count, tiles.schedule, TILES=RANKED_TILES, WINDOW=RANK_WINDOW)
         return tiles
 
     @cached_property

@@ -1,7 +1,7 @@
 """The base of every convolution class."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 
 import torch
 import torch.nn.functional as F
@@ -12,15 +12,17 @@ from voxtile.epilogue import Epilogue
 from voxtile.gemm.ops import multiply
 from voxtile.nn.conv import checked_weight_shape, initialise
 from voxtile.runtime.compiling import untraced
+from voxtile.sparse.checks import check_floats
 from voxtile.sparse.conv.ops import checked_kernel, convolve_along
-from voxtile.sparse.geometry import Geometry
-from voxtile.sparse.tensor import SparseTensor
+from voxtile.sparse.tensor import check_features
 from voxtile.spconv.core import ConvAlgo
 from voxtile.spconv.errors import Misuse
-from voxtile.spconv.pytorch.core import SparseConvTensor, check_tensor, native
-from voxtile.spconv.pytorch.ops import get_deconv_output_size
+from voxtile.spconv.pytorch.core import SparseConvTensor, check_tensor, locate
+from voxtile.spconv.pytorch.ops import transposed_shape
 from voxtile.spconv.pytorch.windows import Windowed
 from voxtile.spconv.tensorview import Activation
+
+NO_ACTIVATION = Activation.None_
 
 
 class SparseConvolution(Windowed):
@@ -45,7 +47,7 @@ class SparseConvolution(Windowed):
         algo: ConvAlgo | None = None,
         fp32_accum: bool | None = None,
         record_voxel_count: bool = False,
-        act_type: Activation = Activation.None_,
+        act_type: Activation = NO_ACTIVATION,
         act_alpha: float = 0,
         act_beta: float = 0,
         large_kernel_fast_algo: bool = False,
@@ -81,79 +83,74 @@ class SparseConvolution(Windowed):
         self, input: SparseConvTensor, add_input: SparseConvTensor | None = None
     ) -> SparseConvTensor:
         check_tensor(input)
-        if input._features.shape[1:] != (self.in_channels,):
+        rows, weight, bias = input._features, self.weight, self.bias
+        if rows.ndim != 2 or rows.shape[1] != self.in_channels:
             raise Misuse(
-                f"the layer takes features [N, {self.in_channels}], "
-                f"got shape {tuple(input._features.shape)}"
+                f"the layer takes features [N, {self.in_channels}], got shape {tuple(rows.shape)}"
             )
         if self.conv1x1:
-            out = self._pointwise(input)
+            out = self._pointwise(input, weight, bias)
         else:
-            residual = None if add_input is None else add_input._features
-            epilogue = Epilogue(self.bias, residual=residual)
-            if self.subm:
-                out = self._submanifold(input, epilogue)
-            else:
-                out = (self._inverse if self.inverse else self._regular)(input, epilogue)
-        if self.act_type is not Activation.None_:
+            check_floats("features", rows)
+            kernel = checked_kernel(rows, len(input.spatial_shape), weight, self.groups)
+            epilogue = Epilogue(
+                bias, None, None, None if add_input is None else add_input._features
+            )
+            out = (self._inverse if self.inverse else self._windows)(
+                input, kernel, weight, epilogue
+            )
+        if self.act_type is not NO_ACTIVATION:
             out._features = self._activated(out._features)
         return out
 
-    def _pointwise(self, input: SparseConvTensor) -> SparseConvTensor:
+    def _pointwise(
+        self, input: SparseConvTensor, weight: Tensor, bias: Tensor | None
+    ) -> SparseConvTensor:
         """spconv reads this weight's memory as [Ci, Co], whatever its shape says."""
-        matrix = self.weight.reshape(self.in_channels, self.out_channels)
-        out = input.replace_feature(multiply(input._features, matrix, self.bias, None, True))
+        matrix = weight.reshape(self.in_channels, self.out_channels)
+        out = input.replace_feature(multiply(input._features, matrix, bias, None, True))
         if self.transposed:
-            out.spatial_shape = self._transposed_shape(input, self.kernel_size)
+            sizes = tuple(out.spatial_shape), tuple(self.output_padding)
+            out.spatial_shape = list(transposed_shape(self._geometry(self.kernel_size), *sizes))
         return out
 
-    def _submanifold(self, input: SparseConvTensor, epilogue: Epilogue) -> SparseConvTensor:
-        """spconv ignores its stride and padding."""
-        placement, weight = input._placement, self.weight
+    def _windows(
+        self, input: SparseConvTensor, kernel: tuple[int, ...], weight: Tensor, epilogue: Epilogue
+    ) -> SparseConvTensor:
+        placement = input._placement
         if placement.located is None and self.indice_key in input.indice_dict:
-            # The key's sites are probably these, and `native` checks that they are.
-            placement.located = input.indice_dict[self.indice_key].source.located
-        x, _ = native(input)
-        kernel = checked_kernel(x, weight, self.groups)
-        step = x.domain.submanifold(Geometry.centred(self.ndim, kernel, self.dilation))
-        out = input.replace_feature(convolve_along(step, x, weight, epilogue))
-        self._record(input, out, None)
-        return out
-
-    def _regular(self, input: SparseConvTensor, epilogue: Epilogue) -> SparseConvTensor:
-        (x, located), weight = native(input), self.weight
-        geometry = self._geometry(checked_kernel(x, weight, self.groups))
-        if self.transposed:
-            shape = tuple(self._transposed_shape(input, geometry.kernel))
+            # The key's sites are probably these, and `locate` checks that they are.
+            placement.located = input.indice_dict[self.indice_key].near
+        located, geometry = locate(input), self._geometry(kernel)
+        if self.subm:
+            step = located.domain.submanifold(geometry)
+        elif self.transposed:
+            shape = transposed_shape(geometry, located.grid[1:], tuple(self.output_padding))
+            step = located.reach(geometry, shape, True)
         else:
-            shape = geometry.coarse_shape(located.grid[1:])
-        step, geometry = self._reach(located, geometry, shape, self.transposed)
-        features = convolve_along(step, x, weight, epilogue)
-        return self._on_new_sites(input, features, located, step, geometry)
+            step = located.reach(geometry, geometry.coarse_shape(located.grid[1:]), False)
+        features = convolve_along(step, input._features, weight, epilogue)
+        return self._output(input, features, located, step, geometry)
 
-    def _inverse(self, input: SparseConvTensor, epilogue: Epilogue) -> SparseConvTensor:
+    def _inverse(
+        self, input: SparseConvTensor, kernel: tuple[int, ...], weight: Tensor, epilogue: Epilogue
+    ) -> SparseConvTensor:
         """Rows go back by their position, so the input's indices do not matter."""
-        key, weight = self.indice_key, self.weight
+        key = self.indice_key
         record = input.indice_dict.get(key)
-        if record is None or record.way_back is None:
+        if record is None or record.is_subm:
             raise Misuse(f"no regular convolution or pool before this one has indice_key {key!r}")
-        start, end, geometry, to_fine = record.way_back
-        step = start.onto(end, geometry, to_fine)
-        x = SparseTensor.fitted(start, input._features)
-        kernel = list(checked_kernel(x, weight, self.groups))
-        if kernel != record.ksize or list(input.spatial_shape) != record.out_spatial_shape:
+        check_features(input._features, record.far.sites.coords)
+        if list(kernel) != record.ksize or list(input.spatial_shape) != record.out_spatial_shape:
             raise ValueError(
                 f"the layer with indice_key {key!r} had kernel_size {record.ksize} and gave shape "
                 f"{record.out_spatial_shape}, but this one has {kernel} and {input.spatial_shape}"
             )
-        out = input.replace_feature(convolve_along(step, x, weight, epilogue))
-        out._placement, out.spatial_shape = record.source, list(record.spatial_shape)
+        features = convolve_along(record.step_back(), input._features, weight, epilogue)
+        out = input.replace_feature(features)
+        out._placement, out.spatial_shape = record.source, record.spatial_shape
         out.indice_dict = input.indice_dict.copy()
         return out
-
-    def _transposed_shape(self, input: SparseConvTensor, kernel: Sequence[int]) -> list[int]:
-        rest = self.stride, self.padding, self.dilation, self.output_padding
-        return get_deconv_output_size(input.spatial_shape, kernel, *rest)
 
     def _activated(self, features: Tensor) -> Tensor:
         if self.act_type is Activation.LeakyReLU:

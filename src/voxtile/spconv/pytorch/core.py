@@ -9,7 +9,7 @@ from torch import Tensor
 
 from voxtile.runtime.compiling import untraced
 from voxtile.sparse.combine import prune
-from voxtile.sparse.tensor import SparseTensor
+from voxtile.sparse.tensor import SparseTensor, check_features
 from voxtile.spconv.core import ConvAlgo
 from voxtile.spconv.errors import Misuse
 from voxtile.spconv.pytorch.placement import Located, Placement
@@ -88,7 +88,7 @@ class SparseConvTensor:
         """A new tensor that shares the indices and the `indice_dict`."""
         twin = object.__new__(SparseConvTensor)
         twin.__dict__ = self.__dict__.copy()
-        twin._features, twin.spatial_shape = feature, list(self.spatial_shape)
+        twin._features, twin.spatial_shape = feature, [*self.spatial_shape]
         return twin
 
     def shadow_copy(self) -> "SparseConvTensor":
@@ -130,11 +130,17 @@ class SparseConvTensor:
         return f"SparseConvTensor[shape={self._features.shape}]"
 
 
-def native(x: SparseConvTensor) -> tuple[SparseTensor, Located]:
-    """The tensor as it is now, for native operators."""
-    check_tensor(x)
+def locate(x: SparseConvTensor) -> Located:
+    """The native sites of the tensor as it is now, which its features fit."""
     located = x._placement.locate((x.batch_size, *x.spatial_shape))
-    return SparseTensor.fitted(located.domain, x._features), located
+    check_features(x._features, located.coords)
+    return located
+
+
+def native(x: SparseConvTensor) -> tuple[SparseTensor, Located]:
+    check_tensor(x)
+    located = locate(x)
+    return SparseTensor.on(located.domain, x._features), located
 
 
 def check_tensor(x: SparseConvTensor) -> None:

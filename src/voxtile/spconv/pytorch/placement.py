@@ -1,14 +1,14 @@
 """Coordinates that users may edit, joined to native sites that nobody can."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from voxtile.runtime.compiling import untraced
-from voxtile.sparse.geometry import Grid
-from voxtile.sparse.rulebook.domain import Domain
+from voxtile.sparse.geometry import Geometry, Grid
+from voxtile.sparse.rulebook.domain import Domain, Step
 from voxtile.sparse.rulebook.sites import OutsideGrid
 from voxtile.sparse.tensor import checked_domain
 
@@ -18,7 +18,8 @@ MARGIN = 1024  # cells beyond the grid within which a site still meets others
 _BY_INDICES: "WeakValueDictionary[int, Placement]" = WeakValueDictionary()
 
 
-class Located(NamedTuple):
+@dataclass(slots=True)
+class Located:
     """The native sites of some coordinates in some grid."""
 
     coords: Tensor
@@ -33,6 +34,13 @@ class Located(NamedTuple):
         except OutsideGrid:
             return Located(indices.clone(), grid, _enlarged(indices, grid), MARGIN)
         return Located(domain.sites.coords, grid, domain)
+
+    def native_geometry(self, geometry: Geometry, to_fine: bool) -> Geometry:
+        return geometry.from_shifted(self.shift, to_fine) if self.shift else geometry
+
+    def reach(self, geometry: Geometry, shape: tuple[int, ...], to_fine: bool) -> Step:
+        grid = self.grid[0], *shape
+        return self.domain.reach(self.native_geometry(geometry, to_fine), grid, to_fine)
 
 
 def _enlarged(indices: Tensor, grid: Grid) -> Domain:
@@ -70,7 +78,8 @@ class Placement:
 
     @staticmethod
     def on(domain: Domain) -> "Placement":
-        return Placement(None, Located(domain.sites.coords, domain.sites.grid, domain))
+        sites = domain.sites
+        return Placement(None, Located(sites.coords, sites.grid, domain))
 
     @property
     def indices(self) -> Tensor:

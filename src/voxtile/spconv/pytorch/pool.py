@@ -7,19 +7,18 @@ from torch import Tensor
 
 from voxtile.arguments import PerAxis
 from voxtile.runtime.compiling import untraced
-from voxtile.sparse.checks import float_features
+from voxtile.sparse.checks import check_floats
 from voxtile.sparse.pool import global_pool, pool_along
 from voxtile.sparse.segments import Reduction
 from voxtile.sparse.tensor import SparseTensor
 from voxtile.spconv.core import ConvAlgo
-from voxtile.spconv.pytorch.core import SparseConvTensor, native
+from voxtile.spconv.pytorch.core import SparseConvTensor, check_tensor, locate, native
 from voxtile.spconv.pytorch.modules import SparseModule
 from voxtile.spconv.pytorch.windows import Windowed
 
 
 class _Pool(Windowed):
     reduction: Reduction
-    subm = False
 
     def __init__(
         self,
@@ -40,16 +39,18 @@ class _Pool(Windowed):
 
     @untraced
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
-        x, located = native(input)
-        float_features("input", x)
-        if len(x.shape) != self.ndim:
+        check_tensor(input)
+        located, rows = locate(input), input._features
+        check_floats("features", rows)
+        if len(input.spatial_shape) != self.ndim:
             raise ValueError(f"the pool has {self.ndim} axes, but input has {input.spatial_shape}")
         geometry = self._geometry(self.kernel_size)
-        shape = geometry.coarse_shape(located.grid[1:])
-        step, geometry = self._reach(located, geometry, shape, to_fine=False)
+        step = located.reach(geometry, geometry.coarse_shape(located.grid[1:]), False)
         # spconv's maximum starts from zero, and gives each tie the whole gradient.
-        features = pool_along(step, x, self.reduction, relu=self.reduction == "max", share=False)
-        return self._on_new_sites(input, features, located, step, geometry)
+        features = pool_along(
+            step, located.domain, rows, self.reduction, self.reduction == "max", False
+        )
+        return self._output(input, features, located, step, geometry)
 
 
 class _MaxPool(_Pool):

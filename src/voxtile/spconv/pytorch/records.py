@@ -1,33 +1,32 @@
 """What a layer leaves under its `indice_key`. Rulebooks need no keys: only inverse layers do."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from voxtile.sparse.geometry import Geometry
-from voxtile.sparse.rulebook.domain import Domain
+from voxtile.sparse.rulebook.domain import Domain, Step
 from voxtile.spconv.core import ConvAlgo
-from voxtile.spconv.pytorch.placement import Placement
+from voxtile.spconv.pytorch.placement import Located, Placement
 
 
-@dataclass(eq=False)
+@dataclass(slots=True, eq=False)
 class IndiceData:
     source: Placement
     target: Placement
-    spatial_shape: Sequence[int]
-    out_spatial_shape: Sequence[int]
+    near: Located  # the input's sites and the output's, as they were when the layer ran
+    far: Domain
+    geometry: Geometry
+    to_fine: bool
     algo: ConvAlgo
-    ksize: list[int]
-    stride: list[int]
-    padding: list[int]
-    dilation: list[int]
-    # From the output's sites to the input's as they were then: `Domain.onto` and its arguments.
-    way_back: tuple[Domain, Domain, Geometry, bool] | None
+
+    def step_back(self) -> Step:
+        geometry = self.near.native_geometry(self.geometry, self.to_fine)
+        return self.far.onto(self.near.domain, geometry, not self.to_fine)
 
     @property
     def is_subm(self) -> bool:
-        return self.way_back is None
+        return self.far is self.near.domain
 
     @property
     def indices(self) -> Tensor:
@@ -36,3 +35,27 @@ class IndiceData:
     @property
     def out_indices(self) -> Tensor:
         return self.target.indices
+
+    @property
+    def spatial_shape(self) -> list[int]:
+        return [*self.near.grid[1:]]
+
+    @property
+    def out_spatial_shape(self) -> list[int]:
+        return self.spatial_shape if self.is_subm else [*self.far.sites.grid[1:]]
+
+    @property
+    def ksize(self) -> list[int]:
+        return [*self.geometry.kernel]
+
+    @property
+    def stride(self) -> list[int]:
+        return [*self.geometry.stride]
+
+    @property
+    def padding(self) -> list[int]:
+        return [*self.geometry.padding]
+
+    @property
+    def dilation(self) -> list[int]:
+        return [*self.geometry.dilation]

@@ -1,7 +1,8 @@
 """What convolutions and pools share: their geometry, their output's sites and their keys."""
 
+import copy
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +26,8 @@ def _default_voxel_count(state_dict: dict[str, Any], prefix: str, *_: Any) -> No
 
 
 class Windowed(SparseModule):
+    subm = False
+
     def __init__(
         self,
         ndim: int,
@@ -37,6 +40,7 @@ class Windowed(SparseModule):
         self.ndim, self.indice_key = ndim, indice_key
         geometry = Geometry.of(ndim, *window)
         self.kernel_size, self.stride, self.padding, self.dilation = map(list, geometry)
+        self._last_window: tuple[Any, Geometry] = None, geometry
         small = math.prod(self.kernel_size) <= 32
         self.algo = algo or (ConvAlgo.MaskImplicitGemm if small else ConvAlgo.Native)
 
@@ -47,41 +51,38 @@ class Windowed(SparseModule):
     def get_max_num_voxels(self) -> Tensor | None:
         return self._buffers.get(VOXEL_COUNT)
 
-    def _geometry(self, kernel_size: PerAxis) -> Geometry:
-        return Geometry.of(self.ndim, kernel_size, self.stride, self.padding, self.dilation)
+    def _geometry(self, kernel: Sequence[int]) -> Geometry:
+        """Users may edit the attributes. spconv ignores a submanifold stride and padding."""
+        window = kernel, self.stride, self.padding, self.dilation
+        seen, geometry = self._last_window
+        if window != seen:
+            if self.subm:
+                geometry = Geometry.centred(self.ndim, kernel, self.dilation)
+            else:
+                geometry = Geometry.of(self.ndim, *window)
+            self._last_window = copy.deepcopy(window), geometry
+        return geometry
 
-    def _reach(
-        self, located: Located, geometry: Geometry, shape: tuple[int, ...], to_fine: bool
-    ) -> tuple[Step, Geometry]:
-        """The step to the sites of `shape` that the input reaches, and its native geometry."""
-        if located.shift:
-            geometry = geometry.from_shifted(located.shift, to_fine)
-        return located.domain.reach(geometry, (located.grid[0], *shape), to_fine), geometry
-
-    def _on_new_sites(
+    def _output(
         self, x: SparseConvTensor, features: Tensor, near: Located, step: Step, geometry: Geometry
     ) -> SparseConvTensor:
-        out = x.replace_feature(features)
-        out._placement = Placement.on(step.domain)
-        out.spatial_shape = list(step.domain.sites.grid[1:])
-        self._record(x, out, (step.domain, near.domain, geometry, not step.to_fine))
-        most = self._buffers.get(VOXEL_COUNT)
-        if most is not None:
-            most.clamp_(min=features.shape[0])
+        """The features at the step's end, with their own `indice_dict` and this layer's record."""
+        out, key, (_, far, to_fine) = x.replace_feature(features), self.indice_key, step
+        if far is not near.domain:
+            out._placement, out.spatial_shape = Placement.on(far), [*far.sites.grid[1:]]
+            if self._buffers and (most := self.get_max_num_voxels()) is not None:
+                most.clamp_(min=features.shape[0])
+        records = out.indice_dict = x.indice_dict.copy()
+        if key in records:
+            if not (self.subm and records[key].is_subm):
+                raise Misuse(
+                    f"indice_key {key!r} is taken: only submanifold layers may share a key"
+                )
+        elif key is not None:
+            records[key] = IndiceData(
+                x._placement, out._placement, near, far, geometry, to_fine, self.algo
+            )
         return out
-
-    def _record(self, x: SparseConvTensor, out: SparseConvTensor, way_back: Any) -> None:
-        """Give `out` its own `indice_dict`, with this layer's record in it."""
-        key, out.indice_dict = self.indice_key, x.indice_dict.copy()
-        if key is None:
-            return
-        known = out.indice_dict.get(key)
-        if known is None:
-            ends = x._placement, out._placement, list(x.spatial_shape), list(out.spatial_shape)
-            window = self.kernel_size, self.stride, self.padding, self.dilation
-            out.indice_dict[key] = IndiceData(*ends, self.algo, *window, way_back)
-        elif way_back is not None or known.way_back is not None:
-            raise Misuse(f"indice_key {key!r} is taken: only submanifold layers may share a key")
 
     def extra_repr(self) -> str:
         return (
