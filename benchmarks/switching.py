@@ -1,6 +1,6 @@
 """voxtile.spconv beside spconv, on the same code, and depthwise beside full convolution.
 
-python benchmarks/switching.py scenes.npz [layers] [voxelizers] [host] [depthwise]
+python benchmarks/switching.py scenes.npz [layers] [voxelizers] [host] [depthwise] [others]
 """
 
 import importlib
@@ -197,5 +197,34 @@ def depthwise(path):
         row(scene, channels, *(f"{a:.0f} / {b:.0f} | {a / b:.2f}x" for a, b in pairs))
 
 
+def others(path):
+    """Wall times of the operators that spconv lacks, on float16 features of 64 channels."""
+    for scene in "bunny64", "kitti x4":
+        coords, shape, batch_size = sites = scenes.load(path, scene, "cuda")
+        features = torch.randn(len(coords), 64, device="cuda").half()
+        x = vt.SparseTensor(features, *sites)
+        moved = vt.SparseTensor(
+            features, coords + coords.new_tensor([0, 0, 0, 1]), shape, batch_size
+        )
+        positions, keep = (
+            coords[:, 1:] + torch.rand(len(coords), 3, device="cuda"),
+            features[:, 0] > 0,
+        )
+        steps = {
+            "sparse_add": partial(vt.sparse_add, x, moved),
+            "sparse_cat": partial(vt.sparse_cat, x, moved),
+            "prune": partial(vt.prune, x, keep),
+            "sample_voxels": partial(vt.sample_voxels, x, positions, coords[:, 0]),
+            "sparse_unpool": partial(vt.sparse_unpool, vt.sparse_max_pool(x, 2), 2, onto=x),
+            "voxelize": partial(vt.voxelize, positions, 1),
+            "voxelize_capped": partial(vt.voxelize_capped, positions, 1, (0, shape), 5),
+        }
+        for groups in 1, 2, 4, 16, 64:
+            weight = features.new_ones(64, 3, 3, 3, 64 // groups)
+            steps[f"{groups} groups"] = partial(vt.submanifold_conv, x, weight, groups=groups)
+        times = zip(steps, latencies(steps.values()), strict=True)
+        row(scene, *(f"{name} {time:.0f}" for name, time in times))
+
+
 if __name__ == "__main__":
-    run_parts(__doc__, TARGETS, [layers, voxelizers, host, depthwise], takes_scenes=True)
+    run_parts(__doc__, TARGETS, [layers, voxelizers, host, depthwise, others], takes_scenes=True)

@@ -56,6 +56,8 @@ def compile_instead_of_launching(chip):
         compiled.append((variant.kernel.name, variant.constants, variant.compile(arguments)))
         if variant.kernel.name == "write_header":  # the host reads this: no fault, and some rows
             arguments[0].zero_()[:2] = max(arguments[1], 1)
+        if variant.kernel.name == "count_runs":
+            arguments[2][1:4], arguments[2][5:] = 0, 1
         if variant.kernel.name == "enter_rows" and arguments[1] is not None:
             arguments[1].copy_(arguments[0])
 
@@ -118,6 +120,8 @@ def exercise_channelwise(rows):
         out.backward(out.detach())
     for points in positions, positions.detach().double():
         vt.voxelize_capped(points, 1, (0, rows), 5)
+        vt.voxelize([points.detach()], 1, (0, rows))
+        vt.voxelize(points.detach(), 1)
 
 
 def exercise_dense(frames, side):

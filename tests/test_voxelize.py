@@ -17,7 +17,7 @@ def line(values, device, dtype=torch.float32):
 @pytest.mark.parametrize("bounded", [False, True])
 @pytest.mark.parametrize("reduce", ["mean", "max"])
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
-def test_against_numpy(device, dtype, reduce, bounded):
+def test_against_numpy(backend, dtype, reduce, bounded):
     random = np.random.default_rng(0)
     points, batch = random.normal(size=(2000, 5)).astype(dtype), random.integers(3, size=2000)
     points[::50, 1], points[1::50, 2] = np.nan, -np.inf
@@ -36,7 +36,10 @@ def test_against_numpy(device, dtype, reduce, bounded):
         rows[members[site]] = row
     features = [getattr(points[members[site]].astype(np.float64), reduce)(0) for site in sites]
 
-    points, batch = torch.from_numpy(points).to(device), torch.from_numpy(batch).to(device)
+    points, batch = (
+        torch.from_numpy(points).to(backend.device),
+        torch.from_numpy(batch).to(backend.device),
+    )
     voxels = vt.voxelize(points, sizes, bounds, batch=batch, reduce=reduce)
     x, found_rows = voxels
     assert (x.shape, x.batch_size) == (shape, 3)
@@ -45,6 +48,7 @@ def test_against_numpy(device, dtype, reduce, bounded):
     assert voxels.counts.tolist() == [len(members[site]) for site in sites]
     assert voxels.origin.tolist() == low.tolist()
     torch.testing.assert_close(x.features.cpu(), torch.from_numpy(np.array(features, dtype)))
+    backend.assert_ran("key_points", "list_runs", "reduce_segments")
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64], ids=str)
@@ -68,34 +72,34 @@ def test_same_bits_on_cpu_and_gpu(gpu, reduce, dtype):
         ((0, 2), 0.1, 0.7, 20, 7),  # float64 gives 6
     ],
 )
-def test_cell_at_an_edge(device, bounds, size, x, cells, cell):
-    tensor = vt.voxelize(line([x], device), size, bounds).tensor
+def test_cell_at_an_edge(backend, bounds, size, x, cells, cell):
+    tensor = vt.voxelize(line([x], backend.device), size, bounds).tensor
     assert tensor.shape == (cells,)
     assert tensor.coords.tolist() == ([] if cell is None else [[0, cell]])
 
 
-def test_survey_coordinates(device):
-    points = line([5000000.01, 5000000.11], device, torch.float64)
+def test_survey_coordinates(backend):
+    points = line([5000000.01, 5000000.11], backend.device, torch.float64)
     x, rows = vt.voxelize(points, 0.05)
     assert rows.tolist() == [0, 1]
     assert torch.equal(x.features, points)
 
 
-def test_dropped_points(device):
-    voxels = vt.voxelize(line([-0.5, 0, 4, math.nan, math.inf, 1e30], device), 1, (0, 4))
+def test_dropped_points(backend):
+    voxels = vt.voxelize(line([-0.5, 0, 4, math.nan, math.inf, 1e30], backend.device), 1, (0, 4))
     assert voxels.rows.tolist() == [-1, 0, -1, -1, -1, -1]
-    labels = voxels.to_points(torch.tensor([7], device=device), fill=-100)
+    labels = voxels.to_points(torch.tensor([7], device=backend.device), fill=-100)
     assert labels.tolist() == [-100, 7, -100, -100, -100, -100]
 
 
 @pytest.mark.parametrize(
     ("values", "bounds"), [([9.0] * 10, (0, 4)), ([math.nan], None), ([], None), ([], (0, 4))]
 )
-def test_no_voxels(device, values, bounds):
-    voxels = vt.voxelize(line(values, device), 1, bounds)
+def test_no_voxels(backend, values, bounds):
+    voxels = vt.voxelize(line(values, backend.device), 1, bounds)
     assert (voxels.tensor.features.shape, voxels.tensor.batch_size) == ((0, 1), 1)
     assert voxels.rows.tolist() == [-1] * len(values)
-    out = vt.sparse_conv(voxels.tensor, torch.ones(2, 1, 1, device=device))
+    out = vt.sparse_conv(voxels.tensor, torch.ones(2, 1, 1, device=backend.device))
     assert voxels.to_points(out.features).tolist() == [[0, 0]] * len(values)
 
 
@@ -106,8 +110,8 @@ def test_one_crowded_voxel(device):
     assert torch.equal(voxels.tensor.features[0], points.double().mean(0).float())
 
 
-def test_list_of_clouds(device):
-    clouds = [line(values, device) for values in ([0, 1.5], [], [1.2], [])]
+def test_list_of_clouds(backend):
+    clouds = [line(values, backend.device) for values in ([0, 1.5], [], [1.2], [])]
     x, rows = vt.voxelize(clouds, 1, features=[cloud * 0 + 5 for cloud in clouds])
     assert x.dense().tolist() == [[[5, 5]], [[0, 0]], [[0, 5]], [[0, 0]]]
     assert rows.tolist() == [0, 1, 2]
@@ -144,6 +148,8 @@ def test_gradients_there_and_back(device, reduce):
         ({"reduce": "sum"}, ValueError, "reduce must be"),
     ],
 )
-def test_refusals(change, error, message):
+def test_refusals(backend, change, error, message):
+    arguments = {"points": torch.eye(3), "voxel_size": 1} | change
+    moved = {k: v.to(backend.device) for k, v in arguments.items() if isinstance(v, torch.Tensor)}
     with pytest.raises(error, match=message):
-        vt.voxelize(**{"points": torch.eye(3), "voxel_size": 1} | change)
+        vt.voxelize(**arguments | moved)

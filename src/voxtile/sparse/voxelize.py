@@ -1,6 +1,5 @@
-"""Points to voxels and back. The same operations run on every device, and give the same bits."""
+"""Points to voxels and back. Every device gives the same bits."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -8,10 +7,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from voxtile.dtypes import widened
+from voxtile.dtypes import FLOATS
+from voxtile.runtime import device
 from voxtile.runtime.compiling import untraced
 from voxtile.sparse.checks import check_batch
-from voxtile.sparse.geometry import MAX_AXIS_SIZE, MAX_CELLS, checked_grid, linear_keys
+from voxtile.sparse.geometry import checked_grid
+from voxtile.sparse.grouping import portable
 from voxtile.sparse.lattice import (
     Bounds,
     Clouds,
@@ -89,25 +90,18 @@ def voxelize(
         )
     samples, batch_size = _samples(points, cloud, batch, batch_size)
     sizes = voxel_sizes(voxel_size, cloud.shape[1])
-    positions = cloud.detach()[:, : len(sizes)].to(widened(cloud.dtype))
-    cells, kept, origin, shape = _cells(positions, sizes, bounds)
+    lattice = None if bounds is None else Lattice.within(bounds, sizes)
+    on_chip = device.kernel_chip(cloud.device) is not None and cloud.dtype in FLOATS and len(cloud)
+    group = device.kernels("sparse.grouping.kernels").group if on_chip else portable.group
+    members, coords, origin, shape, used = group(cloud.detach(), samples, sizes, lattice)
 
-    coords = torch.cat([samples[:, None], cells], dim=1)
-    limits = torch.cat([_extreme(samples, 0, "amax")[None] + 1, shape])
-    keys, order = torch.sort(torch.where(kept, linear_keys(coords, limits), MAX_CELLS), stable=True)
-    real = keys != MAX_CELLS
-    ranks = (real & (keys.diff(prepend=keys.new_full((1,), -1)) != 0)).cumsum(0) - 1
-    facts = _extreme(ranks, -1, "amax") + 1, real.sum(), _extreme(samples, 0, "amin")
-    count, survivors, lowest, used, *extents = torch.cat([torch.stack(facts), limits]).tolist()
-
-    batch_size = used if batch_size is None else batch_size
-    if lowest < 0 or (len(cloud) and used > batch_size):
-        raise ValueError(f"batch must lie in 0..{batch_size - 1}, got {lowest}..{used - 1}")
-    check_extents(extents, batch_size, sizes)
-    rows = torch.empty_like(ranks).scatter_(0, order, torch.where(real, ranks, -1))
-    offsets = torch.searchsorted(ranks[:survivors], torch.arange(count + 1, device=cloud.device))
-    members = Segments(rows, order[:survivors], offsets)
-    domain = Domain.trusted(coords[order[offsets[:-1]]].int(), checked_grid(batch_size, extents))
+    batch_size = used.stop if batch_size is None else batch_size
+    if used.start < 0 or (len(cloud) and used.stop > batch_size):
+        raise ValueError(
+            f"batch must lie in 0..{batch_size - 1}, got {used.start}..{used.stop - 1}"
+        )
+    check_extents(shape, batch_size, sizes)
+    domain = Domain.trusted(coords, checked_grid(batch_size, shape))
     merged = members.reduce(values, reduce, torch.float64)
     return Voxels(SparseTensor.on(domain, merged), origin, members)
 
@@ -119,43 +113,14 @@ def _joined(name: str, clouds: Clouds) -> Tensor:
 
 def _samples(
     points: Clouds, cloud: Tensor, batch: Tensor | None, batch_size: int | None
-) -> tuple[Tensor, int | None]:
-    """Each point's sample, and the batch size where that is known without a host read."""
+) -> tuple[Tensor | None, int | None]:
+    """Each point's sample unless all are 0, and the batch size if that needs no host read."""
+    if batch is None and isinstance(points, Tensor):
+        return None, 1 if batch_size is None else batch_size
     if batch is None:
-        parts = [points] if isinstance(points, Tensor) else points
-        runs = [cloud.new_full((len(p),), i, dtype=torch.long) for i, p in enumerate(parts)]
-        return torch.cat(runs), len(parts) if batch_size is None else batch_size
+        runs = [cloud.new_full((len(p),), i, dtype=torch.long) for i, p in enumerate(points)]
+        return torch.cat(runs), len(points) if batch_size is None else batch_size
     if not isinstance(points, Tensor):
         raise ValueError("give a list of clouds or batch, not both")
     check_batch(batch, cloud)
     return batch.long(), batch_size
-
-
-def _extreme(values: Tensor, initial: float, which: str) -> Tensor:
-    """The "amin" or "amax" over rows, of which there may be none."""
-    extreme: Tensor = getattr(values, which)(0) if len(values) else values.sum(0) + initial
-    return extreme
-
-
-def _sent(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
-
-
-def _cells(
-    positions: Tensor, sizes: tuple[float, ...], bounds: Bounds | None
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Each point's cell, whether it is kept, and the grid's origin and shape, all on the device."""
-    kept = positions.isfinite().all(1)
-    if bounds is None:
-        lowest = _extreme(torch.where(kept[:, None], positions, math.inf), 0, "amin")
-        origin = lowest.nan_to_num(posinf=0)
-    else:
-        lattice = Lattice.within(bounds, sizes)
-        origin = _sent(lattice.origin, positions.dtype, positions.device)
-        shape = _sent(lattice.shape, torch.int64, positions.device)
-    # Dividing by a tensor is exactly rounded. On a GPU, a scalar would become a reciprocal.
-    quotients = (positions - origin) / _sent(sizes, positions.dtype, positions.device)
-    cells = torch.where(kept[:, None], quotients, -1).floor().clamp(-1, 2 * MAX_AXIS_SIZE).long()
-    if bounds is None:
-        return cells, kept, origin, _extreme(cells, -1, "amax") + 1
-    return cells, ((cells >= 0) & (cells < shape)).all(1), origin, shape

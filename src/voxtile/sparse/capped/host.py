@@ -1,6 +1,10 @@
-"""Capped voxelization in NumPy, whose sort and indexing are several times faster than PyTorch's."""
+"""Capped voxelization in NumPy, whose sort and indexing are several times faster than PyTorch's.
+
+Fresh memory is half of the cost, so arrays are narrow, reused, and freed step by step.
+"""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,83 +15,103 @@ from voxtile.dtypes import widened
 from voxtile.sparse.capped.bins import SAMPLE, Binning, Bins, checked_seats
 from voxtile.sparse.lattice import Lattice
 
-Indices = NDArray[np.int64]
+Indices = NDArray[Any]
 
 
-def _cells(points: Tensor, lattice: Lattice) -> tuple[list[NDArray[np.int32]], Indices]:
-    """Each point's cell on every axis, and the points that lie inside the grid."""
-    positions = points[:, : len(lattice.shape)].to(widened(points.dtype)).numpy()
-    cells, inside = [], np.ones(len(positions), bool)
+def _keys(positions: NDArray[Any], lattice: Lattice) -> tuple[Indices, Indices]:
+    """The keys of the cells of the points inside the grid, and those points."""
+    count, real = len(positions), positions.dtype.type
+    keys, inside = np.zeros(count, np.int64), np.ones(count, bool)
+    quotients, cells = np.empty(count, real), np.empty(count, np.int32)
     with np.errstate(invalid="ignore", over="ignore"):
-        for column, low, size, count in zip(positions.T, *lattice, strict=True):
-            quotients = column - column.dtype.type(low)
-            quotients /= column.dtype.type(size)
-            inside &= (quotients >= 0) & (quotients < 2.0**31)
-            cells.append(quotients.astype(np.int32))
-            inside &= cells[-1] < count
-    return cells, np.flatnonzero(inside)
+        for column, low, size, extent in zip(positions.T, *lattice, strict=True):
+            np.subtract(column, real(low), out=quotients)
+            quotients /= real(size)
+            np.copyto(cells, quotients, "unsafe")
+            inside &= (quotients >= 0) & (quotients < 2.0**31) & (cells < extent)
+            keys *= extent
+            keys += cells
+    points = np.flatnonzero(inside)
+    return keys.take(points), points
 
 
-def _by_cell(keys: Indices, points: Indices, cells: int, count: int) -> tuple[Indices, Indices]:
-    """The keys and their points, sorted by key and then by point."""
-    bits = count.bit_length()
-    if cells << bits > 2**63:
+def _sorted(keys: Indices, key_limit: int, values: Indices, limit: int) -> tuple[Indices, Indices]:
+    """int64 keys and their ascending values, stably sorted by key. Both may be overwritten."""
+    bits = limit.bit_length()
+    if key_limit << bits > 2**63:
         order = np.argsort(keys, kind="stable")
-        return keys[order], points[order]
+        return keys[order], values[order]
     keys <<= bits
-    keys |= points
+    keys |= values
     keys.sort()
-    points = keys & (1 << bits) - 1
+    np.bitwise_and(keys, (1 << bits) - 1, out=values, casting="unsafe")
     keys >>= bits
-    return keys, points
+    return keys, values
+
+
+def _runs(positions: NDArray[Any], lattice: Lattice) -> tuple[Indices, Indices, Indices]:
+    """The points inside the grid in runs of one cell, each run's start, and its key."""
+    keys, points = _keys(positions, lattice)
+    keys, points = _sorted(keys, math.prod(lattice.shape), points, len(positions))
+    is_start = np.ones(len(keys), bool)
+    np.not_equal(keys[1:], keys[:-1], out=is_start[1:])
+    starts = np.flatnonzero(is_start)
+    return points, starts, keys.take(starts)
+
+
+def _spans(starts: Indices, lengths: Indices, steps: Indices) -> Indices:
+    """The ranges that have these starts and lengths, end to end. `steps` counts up to their sum."""
+    spans = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
+    spans += steps
+    return spans
 
 
 def bin_points(cloud: Tensor, binning: Binning, sample: int, with_places: bool) -> Bins:
     lattice, max_voxels, max_points, columns = binning
     points, (count, width) = cloud.cpu(), cloud.shape
-    cells, inside = _cells(points, lattice)
-    keys = cells[0].astype(np.int64)
-    for cell, size in zip(cells[1:], lattice.shape[1:], strict=True):
-        keys *= size
-        keys += cell
-    keys, order = _by_cell(keys[inside], inside, math.prod(lattice.shape), count)
+    positions = points[:, : len(lattice.shape)].to(widened(points.dtype)).numpy()
+    order, starts, keys = _runs(positions, lattice)
+    lengths, numbers = np.diff(starts, append=len(order)), np.arange(len(starts))
+    _, runs = _sorted(order.take(starts).astype(np.int64), count, numbers.copy(), len(starts))
+    runs, numbers = runs[:max_voxels], numbers[:max_voxels]
+    voxel_of_run, rows = np.full(len(starts), -1, np.int32), np.full(count, -1)
+    voxel_of_run[runs] = numbers
+    rows[order] = np.repeat(voxel_of_run, lengths)
 
-    is_first = np.ones(len(keys), bool)
-    np.not_equal(keys[1:], keys[:-1], out=is_first[1:])
-    starts = np.flatnonzero(is_first)
-    runs = np.arange(len(starts))
-    firsts, arrival = _by_cell(order[starts], runs, count, len(runs))
-    firsts, arrival = firsts[:max_voxels], arrival[:max_voxels]
-    voxel_of_run = np.full(len(runs), -1)
-    voxel_of_run[arrival] = runs[:max_voxels]
-    run = np.cumsum(is_first) - 1
-    voxels = voxel_of_run[run]
-    rows = np.full(count, -1)
-    rows[order] = voxels
-
-    slots = np.arange(len(keys)) - starts[run]
-    kept = np.flatnonzero((slots < max_points) & (voxels >= 0))
-    slots += voxels * max_points
-    slots, members = slots[kept], order[kept]
+    counts = lengths.take(runs).clip(max=max_points)
+    steps = np.arange(counts.sum(), dtype=np.int32)
+    members = order.take(_spans(starts.take(runs), counts, steps))
+    seats = _spans(numbers * max_points, counts, steps)
     # As opaque items, whole rows move at once, whatever their dtype.
-    row_bytes = width * points.itemsize
-    items = points.contiguous().view(-1).view(torch.uint8).numpy().view(f"V{row_bytes}")
-    padded = np.zeros(checked_seats(len(firsts), max_points), items.dtype)
-    padded[slots] = items[members]
+    row = np.dtype((np.void, width * points.itemsize))
+    items = points.contiguous().view(-1).view(torch.uint8).numpy().view(row)
+    padded = np.zeros(checked_seats(len(runs), max_points), row)
+    padded.put(seats, items.take(members))
     places = np.full(count if with_places else 0, -1)
     if with_places:
-        places[members] = slots
-    coords = np.empty((len(firsts), len(columns)), np.int32)
-    for column, axis in zip(coords.T, columns, strict=True):
-        column[:] = sample if axis == SAMPLE else cells[axis][firsts]
-    counts = np.diff(starts, append=len(keys))[arrival].clip(max=max_points).astype(np.int32)
+        places[members] = seats
 
-    def tensor(array: NDArray[np.generic]) -> Tensor:
+    def tensor(array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(array).to(cloud.device)
 
-    binned = tensor(padded.view(np.uint8)).view(cloud.dtype) if len(firsts) else cloud.new_empty(0)
+    binned = tensor(padded.view(np.uint8)).view(cloud.dtype) if len(runs) else cloud.new_empty(0)
     return Bins(
-        binned.view(len(firsts), max_points, width),
-        *(tensor(coords), tensor(counts), tensor(rows)),
+        binned.view(len(runs), max_points, width),
+        tensor(_coords(keys.take(runs), lattice.shape, columns, sample)),
+        tensor(counts.astype(np.int32)),
+        tensor(rows),
         tensor(places) if with_places else None,
     )
+
+
+def _coords(
+    keys: Indices, shape: tuple[int, ...], columns: tuple[int, ...], sample: int
+) -> Indices:
+    coords = np.empty((len(keys), len(columns)), np.int32)
+    if SAMPLE in columns:
+        coords[:, columns.index(SAMPLE)] = sample
+    for axis in reversed(range(len(shape))):
+        outer = keys // max(shape[axis], 1)
+        coords[:, columns.index(axis)] = keys - outer * shape[axis]
+        keys = outer
+    return coords

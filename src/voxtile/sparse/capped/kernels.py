@@ -4,8 +4,6 @@ A hash table finds each cell's first point. A prefix sum over those points numbe
 point then sinks through its voxel's slots by atomic minima, which leaves the earliest in order.
 """
 
-from functools import lru_cache
-
 import torch
 import triton
 import triton.language as tl
@@ -13,9 +11,10 @@ from torch import Tensor
 
 from voxtile.runtime.indexing import ceil_div, power_of_two
 from voxtile.runtime.launch import Kernel
+from voxtile.sparse import cells
 from voxtile.sparse.capped import bins
 from voxtile.sparse.capped.bins import Binning, Bins
-from voxtile.sparse.lattice import Lattice
+from voxtile.sparse.cells import CELLS, FIELDS, LOW, SIZE
 from voxtile.sparse.rulebook import hashing
 from voxtile.sparse.scanning import count_before
 
@@ -35,16 +34,10 @@ def _cell(
     WIDTH: tl.constexpr,
 ) -> tl.tuple:
     """Each point's cell on one axis, whether that is inside the grid, and the axis's size."""
-    position = tl.load(cloud + point.to(tl.int64) * WIDTH + AXIS, used, other=0)
-    low, size = tl.load(lattice + 3 * AXIS), tl.load(lattice + 3 * AXIS + 1)
-    cells = tl.load(lattice + 3 * AXIS + 2).to(tl.int32)
-    if position.dtype == tl.float64:
-        quotient = (position - low) / size
-    else:
-        quotient = tl.div_rn(position.to(tl.float32) - low.to(tl.float32), size.to(tl.float32))
-    inside = used & (quotient >= 0) & (quotient < 2.0**31)
-    cell = tl.where(inside, quotient, 0).to(tl.int32)
-    return cell, inside & (cell < cells), cells
+    fields, position = lattice + AXIS * FIELDS, cells.position(cloud, point, used, AXIS, WIDTH)
+    cell = cells.cell(position, tl.load(fields + LOW), tl.load(fields + SIZE))
+    extent = tl.load(fields + CELLS).to(tl.int32)
+    return cell, used & (cell >= 0) & (cell < extent), extent
 
 
 @triton.jit
@@ -71,8 +64,8 @@ def enter_points(
     point = tl.program_id(0) * SEARCH_POINTS + tl.arange(0, SEARCH_POINTS)
     key, inside = tl.zeros(point.shape, tl.int64), point < count
     for axis in tl.static_range(AXES):
-        cell, on_axis, cells = _cell(cloud, lattice, point, point < count, axis, WIDTH)
-        key, inside = key * cells + cell, inside & on_axis
+        cell, on_axis, extent = _cell(cloud, lattice, point, point < count, axis, WIDTH)
+        key, inside = key * extent + cell, inside & on_axis
     if HAS_KEYS:
         slot = hashing.find(work, slots, key, inside)
         tl.atomic_min(
@@ -168,18 +161,13 @@ def gather_points(
         tl.store(places + point, seat, point >= 0)
 
 
-@lru_cache(maxsize=64)
-def _on_device(lattice: Lattice, device: torch.device) -> Tensor:
-    return torch.tensor(list(zip(*lattice, strict=True)), dtype=torch.float64).to(device)
-
-
 def bin_points(cloud: Tensor, binning: Binning, sample: int, with_places: bool) -> Bins:
     """As the host's `bin_points`, with one host read."""
     cloud, (count, width), max_points = cloud.contiguous(), cloud.shape, binning.max_points
     slots, table_size = hashing.sizes(count, 2)
     searches, scans = ceil_div(count, SEARCH_POINTS.value), ceil_div(count, SCAN_POINTS.value)
     work = cloud.new_full((table_size + 2 + count + scans,), -1, dtype=torch.int64)
-    shared = cloud, _on_device(binning.lattice, cloud.device), work, slots, table_size, count
+    shared = cloud, cells.on_device(binning.lattice, cloud.device), work, slots, table_size, count
     axes = len(binning.lattice.shape)
     for has_keys in False, True:
         enter_points(searches, *shared, HAS_KEYS=has_keys, AXES=axes, WIDTH=width, num_warps=1)

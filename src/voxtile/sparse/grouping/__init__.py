@@ -1,0 +1,1 @@
+"""Points sorted into voxels, for `voxelize`: in PyTorch, and in kernels."""
