@@ -64,6 +64,7 @@ def steps(path, case, most_rows=None):
 
     def step(config):
         gather_kernel._plan.cache_clear()
+        weight_kernel._plan.cache_clear()
         with mock.patch.object(configs, chooser, lambda *_: config):
             run()
 

@@ -110,6 +110,10 @@ def exercise(rows, widths):
 
 def exercise_channelwise(rows):
     x = sites(rows, 3).to(torch.float16)
+    for dtype in torch.float16, torch.float32:
+        train(
+            x.with_features(torch.zeros(rows, 256, dtype=dtype).requires_grad_()), 256, groups=256
+        )
     positions = torch.zeros(rows, 3, requires_grad=True)
     for out in (
         vt.sparse_max_pool(x, 2).features,
@@ -196,7 +200,7 @@ if __name__ == "__main__":
     for name, constants, binary in compiled:
         spare = chip.shared_memory - binary.metadata.shared
         report["spare_memory"][f"{name} {constants}"] = spare
-        if constants.get("PRECISION", "elementwise") != "elementwise":
+        if "PRECISION" in constants:
             code = binary.asm["amdgcn" if chip.is_amd else "ptx"]
             report["matrix_units"][f"{name} {constants}"] = "mfma" in code or "mma" in code
             report["at_risk"] += [f"{name} {constants}"] * reuses_a_matrix_address(code)

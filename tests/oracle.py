@@ -205,7 +205,9 @@ def check_backend(layer, backend, dtype, *sizes, **counts):
     check_layer(layer, backend.device, dtype, *sizes, **counts)
     groups = counts.get("groups", 1)
     if groups > 1 and sizes[:2] == (groups, groups):
-        tables, products = ["find_neighbours"], ["reduce_neighbours", "multiply_pairs"]
+        narrow = "weigh_tiles" if layer.kind == "submanifold" else "reduce_neighbours"
+        weigh = narrow if groups * dtype.itemsize % 512 else "weigh_wide_rows"
+        tables, products = ["find_neighbours"], [weigh, "multiply_pairs"]
     elif layer.kind == "submanifold" and max(layer.kernel) == groups == 1:
         tables, products = [], ["product_tiles"]
     else:

@@ -131,25 +131,40 @@ def test_groups_in_random_geometry(backend, kind, seed, groups):
     check_backend(layer, backend, torch.float32, 6, 6, count=30, duplicates=5, groups=groups)
 
 
+@pytest.mark.parametrize("duplicates", [0, 4])
+@pytest.mark.parametrize("kind", KINDS)
+def test_wide_depthwise(backend, kind, duplicates):
+    layer = Layer(kind, (7, 7), (5, 7), (1, 1), (2, 3), (1, 1))
+    layer = layer if kind == "submanifold" else Layer(kind, (4, 4), (3, 3), *[(1, 1)] * 3)
+    check_backend(layer, backend, torch.float32, 256, 256, 15, duplicates, groups=256)
+
+
+@pytest.mark.parametrize("dtype", [*HALVES, torch.float32], ids=str)
+@pytest.mark.parametrize("channels", [16, 32, 64, 96, 128, 256, 384, 512])
+def test_depthwise_widths(gpu, channels, dtype):
+    layer = Layer.usual("submanifold", 6)
+    check_backend(layer, gpu, dtype, channels, channels, count=301, groups=channels)
+
+
 @pytest.mark.parametrize("size", [1, 5])
 def test_depthwise_kernel_sizes(backend, size):
     layer = Layer("submanifold", (5,) * 3, (size,) * 3, (1,) * 3, (size // 2,) * 3, (1,) * 3)
     check_backend(layer, backend, torch.float16, 8, 8, count=40, duplicates=5, groups=8)
 
 
-@pytest.mark.parametrize("groups", [2, 8])
-def test_groups_fuse_the_epilogue_and_keep_apart(backend, groups):
-    x = random_tensor(40, (5, 5), 8, backend.device, batch_size=2)
+@pytest.mark.parametrize(("channels", "groups"), [(8, 2), (8, 8), (128, 128)])
+def test_groups_fuse_the_epilogue_and_keep_apart(backend, channels, groups):
+    x = random_tensor(40, (5, 5), channels, backend.device, batch_size=2)
     x.features[0, 0] = torch.nan
-    weight = torch.randn(8, 3, 3, 8 // groups, device=backend.device)
-    bias, scale, shift = torch.randn(3, 8, device=backend.device)
+    weight = torch.randn(channels, 3, 3, channels // groups, device=backend.device)
+    bias, scale, shift = torch.randn(3, channels, device=backend.device)
     fused = {"scale": scale, "shift": shift, "residual": x.features, "relu": True}
     out = vt.submanifold_conv(x, weight, bias, groups=groups, **fused).features
     operands = x.dense().double(), weight.movedim(-1, 1).double(), bias.double()
     product = at_sites(F.conv2d(*operands, padding=1, groups=groups), x.coords)
     expected = torch.relu(product * scale + shift + x.features)
     assert out[0, 0].isnan()
-    assert_near(out[:, 8 // groups :], expected[:, 8 // groups :], torch.float32)
+    assert_near(out[:, channels // groups :], expected[:, channels // groups :], torch.float32)
 
 
 @pytest.mark.parametrize("kind", KINDS[1:])

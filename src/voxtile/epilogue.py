@@ -20,6 +20,8 @@ class Epilogue(NamedTuple):
 
     def contiguous(self) -> "Epilogue":
         """As kernels take it."""
+        if self.only_biases and (self.bias is None or self.bias.is_contiguous()):
+            return self
         bias, scale, shift, residual = (t if t is None else t.contiguous() for t in self[:4])
         return Epilogue(bias, scale, shift, residual, self.relu)
 

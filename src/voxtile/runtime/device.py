@@ -61,7 +61,7 @@ def precision(chip: Chip, dtype: torch.dtype) -> str:
 
 def product_dtype(tensor: torch.Tensor) -> torch.dtype:
     """The dtype in which `tensor` enters a product: autocast's where that is on, else its own."""
-    kind = tensor.device.type
+    kind = "cuda" if tensor.is_cuda else tensor.device.type  # which takes ten times as long
     if torch.is_autocast_enabled(kind) and tensor.dtype != torch.float64:
         return torch.get_autocast_dtype(kind)
     return tensor.dtype

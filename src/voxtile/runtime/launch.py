@@ -37,6 +37,7 @@ class Kernel:
         sizes = [p.name for p in parameters if p.annotation is tl.int32 or p.annotation is tl.int64]
         self.name = function.__name__
         self.jit = triton.jit(function, do_not_specialize=sizes)
+        self.pointers = [place for place, p in enumerate(parameters) if p.annotation is tl.tensor]
         self.constant_names = [p.name for p in parameters if p.annotation is tl.constexpr]
         self._variants: dict[tuple[Any, ...], Variant] = {}
         self._bound_binaries: dict[tuple[Any, ...], dict[Any, Any]] = {}
@@ -90,15 +91,14 @@ class Variant:
                 return self.launch(programs, arguments)
 
         # With the constants, the key holds all that Triton's NVIDIA backend specialises on.
-        traits, values = [device], []
-        for argument in arguments:
-            if argument is None or isinstance(argument, int):
-                traits.append(argument is None)
-                values.append(argument)
+        traits, values = [device], [*arguments]
+        for place in self.kernel.pointers:
+            tensor = arguments[place]
+            if tensor is None:
+                traits += (None,)
             else:
-                address = argument.data_ptr()
-                traits += argument.dtype, address % 16 == 0
-                values.append(address)
+                address = values[place] = tensor.data_ptr()
+                traits += tensor.dtype, not address & 15
         key = tuple(traits)
         known = self.binaries.get(key)
         if known is None:

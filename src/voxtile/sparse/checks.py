@@ -20,8 +20,10 @@ def check_floats(name: str, value: Tensor, device: torch.device | None = None) -
 
 def float_features(name: str, value: SparseTensor) -> Tensor:
     check_sparse(name, value)
-    check_floats(f"{name}.features", value.features)
-    return value.features
+    features = value.features
+    if features.dtype not in FLOATS:
+        check_floats(f"{name}.features", features)
+    return features
 
 
 def check_same_batch(name: str, x: SparseTensor, other_name: str, other: SparseTensor) -> None:

@@ -44,12 +44,13 @@ class Segments(NamedTuple):
             return reduced
         if parts == 1:
             return reduce_rows(values, self.order, self.offsets, reduction, wide, values.dtype)
-        counts = self.offsets.diff()[:, None]
         inner: Reduction = "max" if reduction == "max" else "sum"
         partial = reduce_rows(values, self.order, self.offsets, inner, wide, wide, parts=parts)
-        partial = partial.view(len(counts), parts, values.shape[1])
+        partial = partial.view(self.offsets.shape[0] - 1, parts, values.shape[1])
         total = partial.amax(1) if reduction == "max" else partial.sum(1)
-        return (total / counts.clamp_(min=1) if reduction == "mean" else total).to(values.dtype)
+        if reduction == "mean":
+            total /= self.offsets.diff().clamp_(min=1)[:, None]
+        return total.to(values.dtype)
 
     def spread(self, values: Tensor, fill: float) -> Tensor:
         """Each row's copy of its group's value; `fill` for rows that have no group."""

@@ -91,8 +91,8 @@ class Config(NamedTuple):
 def config(width: int, size: int) -> Config:
     """For `width` channels of `size` bytes."""
     vector = VECTOR_BYTES // size
-    columns = min(power_of_two(width), 16 * vector)
-    return Config(128 // max(columns // vector, 2), columns, 2, 4)
+    columns = min(power_of_two(width), 32 * vector)
+    return Config(64 // max(columns // vector, 2), columns, 2, 2)
 
 
 @cache

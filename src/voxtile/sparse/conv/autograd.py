@@ -1,6 +1,5 @@
 """A convolution over a rulebook, with its gradients, on whichever path serves its tensors."""
 
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -18,9 +17,8 @@ from voxtile.sparse.rulebook.book import Gather, Rulebook
 from voxtile.sparse.rulebook.sites import Table
 
 
-def _path(table: Table, dtype: torch.dtype, kernel: str) -> ModuleType:
-    is_portable = table.chip is None or dtype == torch.float64
-    return portable if is_portable else device.kernels(f"sparse.conv.{kernel}")
+def _has_kernels(table: Table, dtype: torch.dtype) -> bool:
+    return table.chip is not None and dtype != torch.float64
 
 
 def _gather(rows: Tensor, book: Rulebook, to_fine: bool, groups: int) -> Gather | Tensor:
@@ -31,15 +29,25 @@ def _gather(rows: Tensor, book: Rulebook, to_fine: bool, groups: int) -> Gather 
 def _multiply(gather: Gather | Tensor, weight: Tensor, epilogue: Epilogue) -> Tensor:
     """`weight` is [groups, outputs, taps, inputs]."""
     if not isinstance(gather, Gather):
-        return product(gather, weight[0, :, 0].mT, epilogue.contiguous(), sparse=True)
+        return product(gather, weight.squeeze(0, 2).mT, epilogue.contiguous(), sparse=True)
     groups, outputs, taps, inputs = weight.shape
     if groups > 1 and outputs == inputs == 1:
-        by_tap = weight.view(groups, taps).T
-        terms = Terms((by_tap.flip(0) if gather.mirror else by_tap).contiguous())
-        return reduce_taps(gather.rows, gather.table, "sum", terms, epilogue)
-    path = _path(gather.table, weight.dtype, "gather_kernel")
+        return _depthwise(gather, weight.view(groups, taps).T, epilogue)
+    on_chip = _has_kernels(gather.table, weight.dtype)
+    path = device.kernels("sparse.conv.gather_kernel") if on_chip else portable
     out: Tensor = path.gather_multiply(*gather, weight, epilogue)
     return out
+
+
+def _depthwise(gather: Gather, by_tap: Tensor, epilogue: Epilogue) -> Tensor:
+    rows, table, mirror = gather
+    if _has_kernels(table, rows.dtype):
+        kernels = device.kernels("sparse.conv.depthwise_kernels")
+        if table.is_shared or kernels.is_wide(rows):  # one narrow layer does not repay tiles
+            out: Tensor = kernels.weigh(*gather, by_tap.contiguous(), epilogue)
+            return out
+    terms = Terms((by_tap.flip(0) if mirror else by_tap).contiguous())
+    return reduce_taps(rows, table, "sum", terms, epilogue)
 
 
 def _flat(weight: Tensor, groups: int, dtype: torch.dtype) -> Tensor:
@@ -95,7 +103,9 @@ class _Convolution(torch.autograd.Function):
             grad_weight = unrounded_product(grad.mT, rows).to(ctx.weight_dtype)
         elif for_weight:
             table, merged = ctx.book.to_coarse, back.rows if ctx.to_fine else grad
-            grad_weight = _path(table, grad.dtype, "weight_kernel").weight_gradient(
+            on_chip = _has_kernels(table, grad.dtype)
+            path = device.kernels("sparse.conv.weight_kernel") if on_chip else portable
+            grad_weight = path.weight_gradient(
                 merged, rows, table, not ctx.to_fine, groups, ctx.weight_dtype
             )
         if grad_weight is not None:
@@ -107,8 +117,11 @@ def convolve(
     rows: Tensor, weight: Tensor, book: Rulebook, to_fine: bool, epilogue: Epilogue
 ) -> Tensor:
     """Carry `rows` through `weight` [outputs, *kernel, inputs / groups] to the other sites."""
-    tensors = rows, weight, *epilogue[:4]
-    if not (torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)):
+    is_tracked = torch.is_grad_enabled() and (
+        weight.requires_grad
+        or any(t is not None and t.requires_grad for t in (rows, *epilogue[:4]))
+    )
+    if not is_tracked:
         groups = rows.shape[1] // weight.shape[-1]
         gather = _gather(rows, book, to_fine, groups)
         return _multiply(gather, _flat(weight, groups, rows.dtype), epilogue)

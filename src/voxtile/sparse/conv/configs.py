@@ -13,6 +13,7 @@ from voxtile.sparse.rulebook.tiled import TILE_ROWS
 # In half-precision multiplications, counted as if every tap were occupied. Packing a row into tiles
 # takes about as long as the first, and the host needs about as long as the second to start a sort.
 PACKING_WORK, SORTING_WORK = 2**18, 2**36
+MOST_DIAGONAL = 128  # the side of the squares whose diagonals are a depthwise weight gradient
 INDEX_MEMORY = 6144  # bytes of shared memory left for row indices and barriers
 
 
@@ -66,13 +67,6 @@ def gather_config(chip: Chip, size: int, precision: str, inputs: int, outputs: i
 
 def row_work(size: int, multiplications: int) -> int:
     return multiplications * (1 if size == 2 else 4)
-
-
-@cache
-def depthwise_pair_config(chip: Chip, size: int, channels: int, taps: int) -> PairConfig:
-    wide = min(power_of_two(channels), 256 // size)
-    workers = max(chip.multiprocessors * 8 // ceil_div(channels, wide), 2 * taps)
-    return PairConfig(min(8192 // size // wide, 256), wide, 1, workers, 4, 1, "elementwise")
 
 
 @cache

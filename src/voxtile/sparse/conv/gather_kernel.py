@@ -195,11 +195,11 @@ def _plan(
     return variant, blocks, configs.row_work(size, taps * inputs * blocks * config.columns)
 
 
-def _sources(table: TiledTable, is_shared: bool, row_work: int) -> tuple[Tensor | None, ...]:
-    """Many layers share a submanifold table. Any other is prepared only as far as one repays."""
-    if not is_shared and row_work <= configs.PACKING_WORK:
+def _sources(table: TiledTable, row_work: int) -> tuple[Tensor | None, ...]:
+    """A table that layers do not share is prepared only as far as one product repays."""
+    if not table.is_shared and row_work <= configs.PACKING_WORK:
         return None, None, table.neighbours, table.row_count
-    is_sorted = is_shared or row_work * table.capacity > configs.SORTING_WORK
+    is_sorted = table.is_shared or row_work * table.capacity > configs.SORTING_WORK
     return table.tiles if is_sorted else table.plain_tiles
 
 
@@ -219,7 +219,7 @@ def gather_multiply(
     variant, blocks, row_work = _plan(
         table.chip, size, precision, weight.shape, weight.stride(), mirror, epilogue.relu
     )
-    sources = _sources(table, mirror or table.identity_tap is not None, row_work)
+    sources = _sources(table, row_work)
     out = rows.new_empty(table.capacity, groups * outputs)
     variant.launch(
         ceil_div(table.capacity, TILE_ROWS) * blocks,

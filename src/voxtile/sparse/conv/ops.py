@@ -145,12 +145,14 @@ def checked_kernel(features: Tensor, axes: int, weight: Tensor, groups: int) -> 
 def convolve_along(step: Step, rows: Tensor, weight: Tensor, epilogue: Epilogue) -> Tensor:
     """The output's features, for a weight that `checked_kernel` has passed."""
     dtype = product_dtype(rows)
-    for name, part in zip(Epilogue._fields, epilogue[:4], strict=False):
+    for name, part in zip(("bias", "scale", "shift", "residual"), epilogue[:4], strict=True):
         if part is not None:
             check_floats(name, part, rows.device)
-            shape = step.domain.sites.coords.shape[: name == "residual"] + weight.shape[:1]
+            shape: tuple[int, ...] = (weight.shape[0],)
+            if name == "residual":
+                shape = step.domain.sites.coords.shape[0], *shape
             if part.shape != shape:
-                raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(part.shape)}")
+                raise ValueError(f"{name} must have shape {shape}, got {tuple(part.shape)}")
     if rows.dtype != dtype:
         rows = rows.to(dtype)
     return convolve(rows, weight, step.book, step.to_fine, epilogue)

@@ -1,5 +1,8 @@
 """The weight gradient: each tap's pairs are dealt out to workers, whose float32 sums are added."""
 
+from functools import cache
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -8,9 +11,9 @@ from torch import Tensor
 from voxtile import tiles
 from voxtile.runtime import device
 from voxtile.runtime.indexing import ceil_div, power_of_two
-from voxtile.runtime.launch import Kernel
+from voxtile.runtime.launch import Kernel, Variant
 from voxtile.sparse.conv import configs
-from voxtile.sparse.conv.operands import aligned
+from voxtile.sparse.conv.operands import aligned, aligned_channels
 from voxtile.sparse.rulebook.tiled import TiledTable
 
 SUM_TILE = 2048  # partial sums that one program adds at a time
@@ -55,6 +58,7 @@ def multiply_pairs(
     workers: tl.int32,
     out: tl.tensor,
     PARTIAL: tl.constexpr,
+    DEPTHWISE: tl.constexpr,
     GRAD_WIDTH: tl.constexpr,
     ROW_WIDTH: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -70,8 +74,8 @@ def multiply_pairs(
     """One worker's sum for one tile: into [workers, outputs, inputs], or else into the result.
 
     A team takes its tap's blocks of pairs in turn. So all workers sweep the rows together, and
-    find in the cache what other taps have just read. A depthwise weight is one group whose
-    outputs each meet only their own input, with "elementwise" as its PRECISION.
+    find in the cache what other taps have just read. A DEPTHWISE weight is one group with one
+    input, and its gradient is the diagonal of the full one.
     """
     INPUT_BLOCKS: tl.constexpr = (INPUTS + INPUT_TILE - 1) // INPUT_TILE
     BLOCKS: tl.constexpr = (OUTPUTS + OUTPUT_TILE - 1) // OUTPUT_TILE * INPUT_BLOCKS
@@ -79,7 +83,7 @@ def multiply_pairs(
     group = tl.program_id(0) // BLOCKS % GROUPS
     block = tl.program_id(0) % BLOCKS
     outputs = block // INPUT_BLOCKS * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE)
-    inputs = block % INPUT_BLOCKS * INPUT_TILE + tl.arange(0, INPUT_TILE)
+    inputs = (block if DEPTHWISE else block % INPUT_BLOCKS) * INPUT_TILE + tl.arange(0, INPUT_TILE)
 
     taps, sizes = _teams(counts, workers, TAPS, TAP_LANES)
     before = tl.cumsum(sizes, 0) <= worker
@@ -94,31 +98,27 @@ def multiply_pairs(
         row_list = lists + ((1 - side) * listed + own) * capacity
         grad += group * GRAD_WIDTH
         rows += group * ROW_WIDTH
-        if PRECISION == "elementwise":
-            products = tl.zeros((PAIRS, OUTPUT_TILE), tl.float32)
-        else:
-            total = tl.zeros((OUTPUT_TILE, INPUT_TILE), tl.float32)
+        total = tl.zeros((OUTPUT_TILE, INPUT_TILE), tl.float32)
         for first in range(member * PAIRS, count, team * PAIRS):
             pair = first + tl.arange(0, PAIRS)
             live = pair < count
             grad_row = tl.load(grad_list + pair, live)
             row = tl.load(row_list + pair, live)
             left = _gather(grad, grad_row, live, outputs, GRAD_WIDTH, GROUPS, OUTPUT_TILE)
-            if PRECISION == "elementwise":
-                right = _gather(rows, row, live, outputs, ROW_WIDTH, GROUPS, OUTPUT_TILE)
-                products += left.to(tl.float32) * right.to(tl.float32)
-            else:
-                right = _gather(rows, row, live, inputs, ROW_WIDTH, GROUPS, INPUT_TILE)
-                total = tl.dot(tl.trans(left), right, total, input_precision=PRECISION)
-        if PRECISION == "elementwise":
-            total = tl.sum(products, 0)[:, None]
+            right = _gather(rows, row, live, inputs, ROW_WIDTH, GROUPS, INPUT_TILE)
+            total = tl.dot(tl.trans(left), right, total, input_precision=PRECISION)
+        if DEPTHWISE:
+            sums = tl.sum(tl.where(outputs[:, None] == inputs[None, :], total, 0), 1)[:, None]
+            columns = tl.arange(0, 1)
+        else:
+            sums, columns = total, inputs
         if PARTIAL:
             out_rows = (worker * GROUPS + group) * OUTPUTS + outputs
         else:
             out_rows = (group * OUTPUTS + outputs) * TAPS + tap
         out_rows = tl.where(tiles.within(outputs, OUTPUTS, OUTPUT_TILE), out_rows, -1)
-        real = tiles.within(inputs, INPUTS, INPUT_TILE)
-        tiles.store_rows(out, total, out_rows, inputs, real, None, None, None, None, False, INPUTS)
+        real = tiles.within(columns, INPUTS, INPUT_TILE)
+        tiles.store_rows(out, sums, out_rows, columns, real, None, None, None, None, False, INPUTS)
 
 
 @Kernel
@@ -150,40 +150,38 @@ def sum_teams(
     tl.store(out + place, tl.sum(total, 0).to(out.dtype.element_ty), real)
 
 
-def weight_gradient(
-    grad: Tensor,
-    rows: Tensor,
-    table: TiledTable,
-    rows_are_sources: bool,
+class _Plan(NamedTuple):
+    multiply: Variant
+    blocks: int  # programs for each worker
+    config: configs.PairConfig
+    add: Variant | None  # None if each worker has a tap to itself
+    add_programs: int
+
+
+@cache
+def _plan(
+    chip: device.Chip,
+    size: int,
+    precision: str,
     groups: int,
-    dtype: torch.dtype,
-) -> Tensor:
-    """As the portable `weight_gradient`."""
-    chip, size, taps = table.chip, rows.itemsize, table.taps
-    outputs, inputs = grad.shape[1] // groups, rows.shape[1] // groups
-    if groups > 1 and outputs == inputs == 1:
-        groups, outputs = 1, groups
-        config = configs.depthwise_pair_config(chip, size, outputs, taps)
+    outputs: int,
+    taps: int,
+    inputs: int,
+    is_depthwise: bool,
+) -> _Plan:
+    """For the channels of one group."""
+    if is_depthwise:
+        side = min(outputs, configs.MOST_DIAGONAL)
+        squares = ceil_div(outputs, side)
+        config = configs.pair_config(chip, size, precision, side, side, taps, squares)
     else:
-        precision = device.precision(chip, rows.dtype)
         config = configs.pair_config(chip, size, precision, inputs, outputs, taps, groups)
-    grad, rows = aligned(grad, groups), aligned(rows, groups)
-    blocks = groups * ceil_div(outputs, config.outputs) * ceil_div(inputs, config.inputs)
-    partial = config.workers > taps
-    # Few pairs do not repay the partial sums of many workers.
-    workers = min(config.workers, taps + table.capacity * taps // (8 * config.pairs))
-    lists, counts = table.pairs
-    out = rows.new_empty(groups * outputs, taps, inputs, dtype=dtype)
-    elements = groups * outputs * inputs
-    sums = rows.new_empty(workers, elements, dtype=torch.float32) if partial else out
     sizes = {"TAPS": taps, "INPUTS": inputs, "TAP_LANES": power_of_two(taps)}
-    multiply_pairs(
-        workers * blocks,
-        *(grad, rows, lists, counts, lists.shape[1], table.capacity),
-        *(int(rows_are_sources), workers, sums),
-        PARTIAL=partial,
-        GRAD_WIDTH=grad.shape[1] // groups,
-        ROW_WIDTH=rows.shape[1] // groups,
+    multiply = multiply_pairs.bind(
+        PARTIAL=config.workers > taps,
+        DEPTHWISE=is_depthwise,
+        GRAD_WIDTH=aligned_channels(outputs, size),
+        ROW_WIDTH=aligned_channels(outputs if is_depthwise else inputs, size),
         PRECISION=config.precision,
         PAIRS=config.pairs,
         OUTPUT_TILE=config.outputs,
@@ -194,15 +192,37 @@ def weight_gradient(
         num_warps=config.warps,
         num_stages=config.stages,
     )
-    if partial:
-        members = min(power_of_two(ceil_div(config.workers, taps)), 64)
-        step = SUM_TILE // members
-        sum_teams(
-            taps * ceil_div(elements, step),
-            *(sums, counts, workers, out),
-            MEMBERS=members,
-            ELEMENTS=step,
-            OUTPUTS=groups * outputs,
-            **sizes,
-        )
+    blocks = groups * ceil_div(outputs, config.outputs) * ceil_div(inputs, config.inputs)
+    if config.workers == taps:
+        return _Plan(multiply, blocks, config, None, 0)
+    members = min(power_of_two(ceil_div(config.workers, taps)), 64)
+    step = SUM_TILE // members
+    add = sum_teams.bind(MEMBERS=members, ELEMENTS=step, OUTPUTS=groups * outputs, **sizes)
+    return _Plan(multiply, blocks, config, add, taps * ceil_div(groups * outputs * inputs, step))
+
+
+def weight_gradient(
+    grad: Tensor,
+    rows: Tensor,
+    table: TiledTable,
+    rows_are_sources: bool,
+    groups: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    """As the portable `weight_gradient`."""
+    channels, taps, inputs = grad.shape[1], table.taps, rows.shape[1] // groups
+    is_depthwise = groups > 1 and channels == groups and inputs == 1
+    groups, precision = 1 if is_depthwise else groups, device.precision(table.chip, rows.dtype)
+    shape = groups, channels // groups, taps, inputs
+    plan = _plan(table.chip, rows.itemsize, precision, *shape, is_depthwise)
+    # Few pairs do not repay the partial sums of many workers.
+    workers = min(plan.config.workers, taps + table.capacity * taps // (8 * plan.config.pairs))
+    lists, counts = table.pairs
+    out = rows.new_empty(channels, taps, inputs, dtype=dtype)
+    sums = rows.new_empty(workers, channels * inputs, dtype=torch.float32) if plan.add else out
+    operands = aligned(grad, groups), aligned(rows, groups), lists, counts
+    sizes = lists.shape[1], table.capacity, int(rows_are_sources), workers
+    plan.multiply.launch(workers * plan.blocks, (*operands, *sizes, sums))
+    if plan.add:
+        plan.add.launch(plan.add_programs, (sums, counts, workers, out))
     return out

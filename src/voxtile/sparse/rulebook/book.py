@@ -88,7 +88,7 @@ class SubmanifoldRulebook(Rulebook):
     def to_coarse(self) -> Table:
         rule = tap_rule(self._geometry, True)
         table = self._fine.table(self._fine, rule, identity_tap=self._geometry.taps // 2)
-        table.symmetric = not self._fine.has_duplicates
+        table.is_shared, table.symmetric = True, not self._fine.has_duplicates
         return table
 
     @cached_property

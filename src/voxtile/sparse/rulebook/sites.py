@@ -30,6 +30,7 @@ class Table:
     """
 
     chip: Chip | None = None  # set where kernels built the table, and can use it
+    is_shared = False  # by many layers, as a submanifold table is. Others serve one or two
     symmetric = False  # whenever tap t leads from a to b, the opposite tap leads from b to a
 
     def __init__(self, neighbours: Tensor, identity_tap: int | None) -> None:

@@ -107,7 +107,7 @@ class TiledTable(Table):
 
     def with_neighbours(self, neighbours: Tensor) -> "TiledTable":
         twin = TiledTable(neighbours, None, self.masks, self._geometry, self.row_count, self.chip)
-        twin._order = self._order
+        twin.is_shared, twin._order = self.is_shared, self._order
         return twin
 
     @cached_property

@@ -1,0 +1,171 @@
+"""Depthwise convolution, which has no product for tensor cores and is bound by instructions.
+
+A wide row takes a whole warp, which then needs no masks. Narrow rows share a warp, and its taps
+and weights, by way of the sorted tiles.
+"""
+
+from functools import cache
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from voxtile import tiles
+from voxtile.epilogue import Epilogue
+from voxtile.runtime.indexing import VECTOR_BYTES, ceil_div, power_of_two
+from voxtile.runtime.launch import Kernel, Variant
+from voxtile.sparse.rulebook.tiled import TILE_ROWS, TiledTable
+from voxtile.sparse.scanning import count_bits
+
+WARP_BYTES = 32 * VECTOR_BYTES
+UNROLL = tl.constexpr(4)  # taps whose loads are in flight together
+WIDE_ROWS = tl.constexpr(2)  # for each program, one after the other
+
+
+@triton.jit
+def _term(
+    rows: tl.tensor,
+    by_tap: tl.tensor,
+    source: tl.tensor,
+    tap: tl.tensor,
+    MIRROR: tl.constexpr,
+    TAPS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    mask: tl.tensor = None,
+    real: tl.tensor = None,
+) -> tl.tensor:
+    """`rows` and `by_tap` point at this program's columns."""
+    weights = tl.load(by_tap + (TAPS - 1 - tap if MIRROR else tap) * WIDTH, real)
+    values = tl.load(rows + source.to(tl.int64) * WIDTH, mask, None if mask is None else 0)
+    return values.to(tl.float32) * weights.to(tl.float32)
+
+
+@Kernel
+def weigh_wide_rows(
+    rows: tl.tensor,
+    by_tap: tl.tensor,
+    out: tl.tensor,
+    neighbours: tl.tensor,
+    capacity: tl.int32,
+    bias: tl.tensor,
+    scale: tl.tensor,
+    shift: tl.tensor,
+    residual: tl.tensor,
+    IDENTITY_TAP: tl.constexpr,
+    RELU: tl.constexpr,
+    MIRROR: tl.constexpr,
+    TAPS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    columns = tl.program_id(0) % (WIDTH // COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)
+    operands, lane = (rows + columns[None, :], by_tap + columns[None, :]), tl.arange(0, 32)
+    for turn in tl.static_range(WIDE_ROWS):
+        row = tl.minimum(tl.program_id(0) // (WIDTH // COLUMNS) * WIDE_ROWS + turn, capacity - 1)
+        sources = neighbours + row.to(tl.int64) * TAPS
+        if IDENTITY_TAP >= 0:  # this load need not wait for the table
+            total = _term(*operands, row, IDENTITY_TAP, MIRROR, TAPS, WIDTH)
+        else:
+            total = tl.zeros((1, COLUMNS), tl.float32)
+        for first in range(0, TAPS, 32):
+            live = tl.load(sources + first + lane, first + lane < TAPS, other=-1) >= 0
+            left = tl.sum((live & (first + lane != IDENTITY_TAP)).to(tl.int32) << lane)
+            count = count_bits(left)
+            for _ in range(count // UNROLL):
+                for _ahead in tl.static_range(UNROLL):
+                    tap, left = first + count_bits(~left & left - 1), left & left - 1
+                    total += _term(*operands, tl.load(sources + tap), tap, MIRROR, TAPS, WIDTH)
+            for _ in range(count % UNROLL):
+                tap, left = first + count_bits(~left & left - 1), left & left - 1
+                total += _term(*operands, tl.load(sources + tap), tap, MIRROR, TAPS, WIDTH)
+        offsets = row.to(tl.int64) * WIDTH + columns[None, :]
+        tiles.store_with_epilogue(
+            out, total, offsets, None, columns, None, bias, scale, shift, residual, RELU
+        )
+
+
+@Kernel
+def weigh_tiles(
+    rows: tl.tensor,
+    by_tap: tl.tensor,
+    out: tl.tensor,
+    schedule: tl.tensor,
+    tile_taps: tl.tensor,
+    tile_sources: tl.tensor,
+    tile_targets: tl.tensor,
+    bias: tl.tensor,
+    scale: tl.tensor,
+    shift: tl.tensor,
+    residual: tl.tensor,
+    TILE_ROWS: tl.constexpr,
+    ROWS: tl.constexpr,
+    RELU: tl.constexpr,
+    MIRROR: tl.constexpr,
+    TAPS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    COLUMN_BLOCKS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    part = tl.program_id(0) // COLUMN_BLOCKS
+    place, lane = part // (TILE_ROWS // ROWS), part * ROWS % TILE_ROWS + tl.arange(0, ROWS)
+    columns = tl.program_id(0) % COLUMN_BLOCKS * COLUMNS + tl.arange(0, COLUMNS)
+    real = tiles.within(columns, WIDTH, COLUMNS)
+    operands = rows + columns[None, :], by_tap + columns[None, :]
+    tile, length = tl.load(schedule + 2 * place).to(tl.int64), tl.load(schedule + 2 * place + 1)
+    tile_taps += tile * TAPS
+    tile_sources += tile * TAPS * TILE_ROWS
+    targets = tl.load(tile_targets + tile * TILE_ROWS + lane)
+
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for first in range(0, length, UNROLL):
+        for ahead in tl.static_range(UNROLL):
+            slot = first + ahead
+            tap = tl.load(tile_taps + slot, slot < length, other=0)
+            source = tl.load(
+                tile_sources + slot * TILE_ROWS + lane[:, None], slot < length, other=-1
+            )
+            mask = (source >= 0) & real[None, :]
+            total += _term(*operands, source, tap, MIRROR, TAPS, WIDTH, mask, real[None, :])
+    tiles.store_rows(out, total, targets, columns, real, bias, scale, shift, residual, RELU, WIDTH)
+
+
+def is_wide(rows: Tensor) -> bool:
+    return rows.shape[1] * rows.itemsize % WARP_BYTES == 0
+
+
+@cache
+def _wide_plan(size: int, identity_tap: int | None, **shared: int) -> tuple[Variant, int]:
+    """The kernel, and its programs for each set of rows."""
+    columns, identity = WARP_BYTES // size, -1 if identity_tap is None else identity_tap
+    variant = weigh_wide_rows.bind(IDENTITY_TAP=identity, **shared, COLUMNS=columns, num_warps=1)
+    return variant, shared["WIDTH"] // columns
+
+
+@cache
+def _tiled_plan(size: int, **shared: int) -> tuple[Variant, int]:
+    """The kernel, and its programs for each tile."""
+    width, vector = shared["WIDTH"], VECTOR_BYTES // size
+    columns = min(power_of_two(width), 8 * vector)
+    if 0 < width % columns <= columns // 2 < width // 2:  # half blocks waste less
+        columns //= 2
+    rows = min(max(128 * vector // columns, 32), TILE_ROWS // 2)
+    variant = weigh_tiles.bind(TILE_ROWS=TILE_ROWS, ROWS=rows, **shared, COLUMNS=columns)
+    return variant, TILE_ROWS // rows * ceil_div(width, columns)
+
+
+def weigh(
+    rows: Tensor, table: TiledTable, mirror: bool, by_tap: Tensor, epilogue: Epilogue
+) -> Tensor:
+    """`by_tap` is the weight as a contiguous [taps, C]."""
+    rows, (taps, width), capacity = rows.contiguous(), by_tap.shape, table.capacity
+    shared = {"RELU": epilogue.relu, "MIRROR": mirror, "TAPS": taps, "WIDTH": width}
+    out, parts = rows.new_empty(capacity, width), epilogue.contiguous()[:4]
+    if is_wide(rows):
+        variant, blocks = _wide_plan(rows.itemsize, table.identity_tap, **shared)
+        programs = ceil_div(capacity, WIDE_ROWS.value) * blocks
+        variant.launch(programs, (rows, by_tap, out, table.neighbours, capacity, *parts))
+    else:
+        variant, blocks = _tiled_plan(rows.itemsize, **shared)
+        programs = ceil_div(capacity, TILE_ROWS) * blocks
+        variant.launch(programs, (rows, by_tap, out, *table.tiles, *parts))
+    return out
