@@ -93,12 +93,9 @@ class SparseConvolution(Windowed):
         else:
             check_floats("features", rows)
             kernel = checked_kernel(rows, len(input.spatial_shape), weight, self.groups)
-            epilogue = Epilogue(
-                bias, None, None, None if add_input is None else add_input._features
-            )
-            out = (self._inverse if self.inverse else self._windows)(
-                input, kernel, weight, epilogue
-            )
+            residual = None if add_input is None else add_input._features
+            run = self._inverse if self.inverse else self._windows
+            out = run(input, kernel, weight, Epilogue(bias, None, None, residual))
         if self.act_type is not NO_ACTIVATION:
             out._features = self._activated(out._features)
         return out

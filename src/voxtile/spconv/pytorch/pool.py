@@ -47,9 +47,8 @@ class _Pool(Windowed):
         geometry = self._geometry(self.kernel_size)
         step = located.reach(geometry, geometry.coarse_shape(located.grid[1:]), False)
         # spconv's maximum starts from zero, and gives each tie the whole gradient.
-        features = pool_along(
-            step, located.domain, rows, self.reduction, self.reduction == "max", False
-        )
+        from_zero = self.reduction == "max"
+        features = pool_along(step, located.domain, rows, self.reduction, from_zero, share=False)
         return self._output(input, features, located, step, geometry)
 
 
