@@ -108,6 +108,13 @@ def exercise(rows, widths):
             train(wide, width, groups=groups)
 
 
+def exercise_sorting(rows):
+    """A wide strided layer sorts its rows only when there are many."""
+    x, coarse = sites(rows, 3), vt.sparse_max_pool(sites(1, 3), 2)
+    wide = coarse.with_features(torch.zeros(1, 256))
+    vt.sparse_conv_transpose(wide, torch.zeros(256, 2, 2, 2, 256), stride=2, onto=x)
+
+
 def exercise_channelwise(rows):
     x = sites(rows, 3).to(torch.float16)
     for dtype in torch.float16, torch.float32:
@@ -183,9 +190,11 @@ if __name__ == "__main__":
     exercise_dense(5, 64)
     exercise_products(200)
     exercise_channelwise(200)
+    exercise_sorting(200)
     first = {binary.hash for _, _, binary in compiled}
     for rows in 1, 16, 4096, 140_001:
         exercise(rows, WIDTHS[:3])
+        exercise_sorting(rows)
     for rows in 16, 4096, 14_001:
         exercise_products(rows)
         exercise_channelwise(rows)

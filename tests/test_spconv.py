@@ -303,6 +303,20 @@ def test_loader_patched_on_the_base_class(monkeypatch):
     assert ([metadata["version"] for metadata in seen], list(conv.buffers())) == ([2], [])
 
 
+def test_output_sizes():
+    window = [3, 2], [2, 2], [1, 0], [2, 1]
+    assert spconv.ops.get_conv_output_size(np.array([9, 7]), *window) == [4, 3]
+    assert spconv.ops.get_deconv_output_size([4, 3], *window, [0, 1]) == [7, 7]
+
+
+def test_fused_activation():
+    x, plain = random_input(20, "cpu"), spconv.SubMConv3d(4, 4, 3)
+    leaky = {"act_type": tensorview.gemm.Activation.LeakyReLU, "act_alpha": 0.1}
+    fused = spconv.conv.SparseConvolution(3, 4, 4, subm=True, **leaky)
+    fused.load_state_dict(plain.state_dict())
+    assert torch.equal(fused(x).features, nn.functional.leaky_relu(plain(x).features, 0.1))
+
+
 def test_voxel_count():
     conv = spconv.SparseConv3d(4, 4, 1, 2, record_voxel_count=True)
     most = max(len(conv(random_input(count, "cpu")).features) for count in (200, 9))

@@ -11,4 +11,6 @@ COMMON = {*FLOATS, torch.uint8, *WORDS.values()}
 
 def widened(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which values are summed."""
-    return torch.float32 if dtype.is_floating_point and dtype.itemsize <= 4 else torch.float64
+    if dtype.is_floating_point and dtype.itemsize <= 4:
+        return torch.float32
+    return torch.complex128 if dtype.is_complex else torch.float64

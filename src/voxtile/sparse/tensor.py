@@ -10,6 +10,7 @@ from torch import Tensor
 from voxtile.runtime.compiling import untraced
 from voxtile.sparse.geometry import MAX_SITES, Grid, checked_grid, linear_keys, within_limits
 from voxtile.sparse.rulebook.domain import Domain
+from voxtile.sparse.rulebook.sites import Sites
 
 
 def check_matrix(name: str, value: Tensor) -> None:
@@ -19,12 +20,13 @@ def check_matrix(name: str, value: Tensor) -> None:
         raise ValueError(f"{name} must have 2 dimensions, got shape {tuple(value.shape)}")
 
 
-def check_features(features: Tensor, coords: Tensor) -> None:
-    check_matrix("features", features)
-    if features.shape[0] != coords.shape[0]:
-        raise ValueError(f"features has {len(features)} rows for {len(coords)} rows of coords")
-    if features.device != coords.device:
-        raise ValueError(f"features is on {features.device} but coords is on {coords.device}")
+def check_features(features: Tensor, sites: Sites) -> None:
+    if not isinstance(features, Tensor) or len(shape := features.shape) != 2:
+        check_matrix("features", features)
+    elif shape[0] != sites.rows:
+        raise ValueError(f"features has {shape[0]} rows for {sites.rows} rows of coords")
+    elif features.device != sites.device:
+        raise ValueError(f"features is on {features.device} but coords is on {sites.device}")
 
 
 def checked_domain(coords: Tensor, grid: Grid) -> Domain:
@@ -58,7 +60,7 @@ class SparseTensor:
         self, features: Tensor, coords: Tensor, shape: Sequence[int], batch_size: int
     ) -> None:
         self.domain = checked_domain(coords, checked_grid(batch_size, shape))
-        check_features(features, coords)
+        check_features(features, self.domain.sites)
         self._features = features
 
     @staticmethod
@@ -106,7 +108,7 @@ class SparseTensor:
 
     def with_features(self, features: Tensor) -> "SparseTensor":
         """Other features at the same sites. The two tensors share their rulebooks."""
-        check_features(features, self.domain.sites.coords)
+        check_features(features, self.domain.sites)
         return SparseTensor.on(self.domain, features)
 
     def to(self, *args: Any, **kwargs: Any) -> "SparseTensor":

@@ -32,21 +32,21 @@ def _multiply(gather: Gather | Tensor, weight: Tensor, epilogue: Epilogue) -> Te
         return product(gather, weight.squeeze(0, 2).mT, epilogue.contiguous(), sparse=True)
     groups, outputs, taps, inputs = weight.shape
     if groups > 1 and outputs == inputs == 1:
-        return _depthwise(gather, weight.view(groups, taps).T, epilogue)
+        return _depthwise(gather, weight.view(groups, taps), epilogue)
     on_chip = _has_kernels(gather.table, weight.dtype)
     path = device.kernels("sparse.conv.gather_kernel") if on_chip else portable
     out: Tensor = path.gather_multiply(*gather, weight, epilogue)
     return out
 
 
-def _depthwise(gather: Gather, by_tap: Tensor, epilogue: Epilogue) -> Tensor:
+def _depthwise(gather: Gather, weight: Tensor, epilogue: Epilogue) -> Tensor:
     rows, table, mirror = gather
     if _has_kernels(table, rows.dtype):
         kernels = device.kernels("sparse.conv.depthwise_kernels")
         if table.is_shared or kernels.is_wide(rows):  # one narrow layer does not repay tiles
-            out: Tensor = kernels.weigh(*gather, by_tap.contiguous(), epilogue)
+            out: Tensor = kernels.weigh(*gather, weight, epilogue)
             return out
-    terms = Terms((by_tap.flip(0) if mirror else by_tap).contiguous())
+    terms = Terms((weight.flip(1) if mirror else weight).T.contiguous())
     return reduce_taps(rows, table, "sum", terms, epilogue)
 
 

@@ -19,7 +19,22 @@ from voxtile.sparse.scanning import count_bits
 
 WARP_BYTES = 32 * VECTOR_BYTES
 UNROLL = tl.constexpr(4)  # taps whose loads are in flight together
-WIDE_ROWS = tl.constexpr(2)  # for each program, one after the other
+WIDE_ROWS, WIDE_UNROLL = 2, 4
+TURNED = tl.constexpr(256)  # weights for each program
+
+
+@Kernel
+def turn_weight(
+    weight: tl.tensor,
+    by_tap: tl.tensor,
+    MIRROR: tl.constexpr,
+    TAPS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """[C, taps] to [taps, C]. PyTorch's copy takes a microsecond more, and another to mirror."""
+    place = tl.program_id(0) * TURNED + tl.arange(0, TURNED)
+    tap, real = TAPS - 1 - place // WIDTH if MIRROR else place // WIDTH, place < TAPS * WIDTH
+    tl.store(by_tap + place, tl.load(weight + place % WIDTH * TAPS + tap, real), real)
 
 
 @triton.jit
@@ -28,16 +43,41 @@ def _term(
     by_tap: tl.tensor,
     source: tl.tensor,
     tap: tl.tensor,
-    MIRROR: tl.constexpr,
-    TAPS: tl.constexpr,
     WIDTH: tl.constexpr,
     mask: tl.tensor = None,
     real: tl.tensor = None,
 ) -> tl.tensor:
     """`rows` and `by_tap` point at this program's columns."""
-    weights = tl.load(by_tap + (TAPS - 1 - tap if MIRROR else tap) * WIDTH, real)
+    weights = tl.load(by_tap + tap * WIDTH, real)
     values = tl.load(rows + source.to(tl.int64) * WIDTH, mask, None if mask is None else 0)
     return values.to(tl.float32) * weights.to(tl.float32)
+
+
+@triton.jit
+def _live_taps(
+    sources: tl.tensor, first: tl.tensor, TAPS: tl.constexpr, SKIPPED: tl.constexpr
+) -> tl.tensor:
+    """The mask of 32 taps of one row. Reading it from the table also brings that into the cache."""
+    tap = first + tl.arange(0, 32)
+    live = (tl.load(sources + tap, tap < TAPS, other=-1) >= 0) & (tap != SKIPPED)
+    return tl.sum(live.to(tl.int32) << tl.arange(0, 32))
+
+
+@triton.jit
+def _add_taps(
+    total: tl.tensor,
+    operands: tl.tuple,
+    sources: tl.tensor,
+    first: tl.tensor,
+    left: tl.tensor,
+    COUNT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tuple:
+    """Take the lowest COUNT taps out of the mask `left`."""
+    for _ in tl.static_range(COUNT):
+        tap, left = first + count_bits(~left & left - 1), left & left - 1
+        total += _term(*operands, tl.load(sources + tap), tap, WIDTH)
+    return total, left
 
 
 @Kernel
@@ -52,32 +92,37 @@ def weigh_wide_rows(
     shift: tl.tensor,
     residual: tl.tensor,
     IDENTITY_TAP: tl.constexpr,
+    ROWS: tl.constexpr,
+    MOST: tl.constexpr,
     RELU: tl.constexpr,
-    MIRROR: tl.constexpr,
     TAPS: tl.constexpr,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """ROWS start their loads together, then finish in turn, up to MOST taps at a time."""
     columns = tl.program_id(0) % (WIDTH // COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)
-    operands, lane = (rows + columns[None, :], by_tap + columns[None, :]), tl.arange(0, 32)
-    for turn in tl.static_range(WIDE_ROWS):
-        row = tl.minimum(tl.program_id(0) // (WIDTH // COLUMNS) * WIDE_ROWS + turn, capacity - 1)
-        sources = neighbours + row.to(tl.int64) * TAPS
+    operands = rows + columns[None, :], by_tap + columns[None, :]
+    started = ()  # type: tl.tuple
+    for turn in tl.static_range(ROWS):
+        row = tl.minimum(tl.program_id(0) // (WIDTH // COLUMNS) * ROWS + turn, capacity - 1)
         if IDENTITY_TAP >= 0:  # this load need not wait for the table
-            total = _term(*operands, row, IDENTITY_TAP, MIRROR, TAPS, WIDTH)
+            total = _term(*operands, row, IDENTITY_TAP, WIDTH)
         else:
             total = tl.zeros((1, COLUMNS), tl.float32)
+        left = _live_taps(neighbours + row.to(tl.int64) * TAPS, 0, TAPS, IDENTITY_TAP)
+        started += ((row, total, left),)
+    for turn in tl.static_range(ROWS):
+        row, total, left = started[turn]
+        sources = neighbours + row.to(tl.int64) * TAPS
         for first in range(0, TAPS, 32):
-            live = tl.load(sources + first + lane, first + lane < TAPS, other=-1) >= 0
-            left = tl.sum((live & (first + lane != IDENTITY_TAP)).to(tl.int32) << lane)
+            if TAPS > 32:
+                left = _live_taps(sources, first, TAPS, IDENTITY_TAP)
             count = count_bits(left)
-            for _ in range(count // UNROLL):
-                for _ahead in tl.static_range(UNROLL):
-                    tap, left = first + count_bits(~left & left - 1), left & left - 1
-                    total += _term(*operands, tl.load(sources + tap), tap, MIRROR, TAPS, WIDTH)
-            for _ in range(count % UNROLL):
-                tap, left = first + count_bits(~left & left - 1), left & left - 1
-                total += _term(*operands, tl.load(sources + tap), tap, MIRROR, TAPS, WIDTH)
+            for _ in range(count // MOST):
+                total, left = _add_taps(total, operands, sources, first, left, MOST, WIDTH)
+            for rest in tl.static_range(1, MOST):
+                if count % MOST == rest:
+                    total, left = _add_taps(total, operands, sources, first, left, rest, WIDTH)
         offsets = row.to(tl.int64) * WIDTH + columns[None, :]
         tiles.store_with_epilogue(
             out, total, offsets, None, columns, None, bias, scale, shift, residual, RELU
@@ -100,7 +145,6 @@ def weigh_tiles(
     TILE_ROWS: tl.constexpr,
     ROWS: tl.constexpr,
     RELU: tl.constexpr,
-    MIRROR: tl.constexpr,
     TAPS: tl.constexpr,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -125,7 +169,7 @@ def weigh_tiles(
                 tile_sources + slot * TILE_ROWS + lane[:, None], slot < length, other=-1
             )
             mask = (source >= 0) & real[None, :]
-            total += _term(*operands, source, tap, MIRROR, TAPS, WIDTH, mask, real[None, :])
+            total += _term(*operands, source, tap, WIDTH, mask, real[None, :])
     tiles.store_rows(out, total, targets, columns, real, bias, scale, shift, residual, RELU, WIDTH)
 
 
@@ -137,7 +181,14 @@ def is_wide(rows: Tensor) -> bool:
 def _wide_plan(size: int, identity_tap: int | None, **shared: int) -> tuple[Variant, int]:
     """The kernel, and its programs for each set of rows."""
     columns, identity = WARP_BYTES // size, -1 if identity_tap is None else identity_tap
-    variant = weigh_wide_rows.bind(IDENTITY_TAP=identity, **shared, COLUMNS=columns, num_warps=1)
+    variant = weigh_wide_rows.bind(
+        IDENTITY_TAP=identity,
+        ROWS=WIDE_ROWS,
+        MOST=WIDE_UNROLL,
+        **shared,
+        COLUMNS=columns,
+        num_warps=1,
+    )
     return variant, shared["WIDTH"] // columns
 
 
@@ -154,15 +205,17 @@ def _tiled_plan(size: int, **shared: int) -> tuple[Variant, int]:
 
 
 def weigh(
-    rows: Tensor, table: TiledTable, mirror: bool, by_tap: Tensor, epilogue: Epilogue
+    rows: Tensor, table: TiledTable, mirror: bool, weight: Tensor, epilogue: Epilogue
 ) -> Tensor:
-    """`by_tap` is the weight as a contiguous [taps, C]."""
-    rows, (taps, width), capacity = rows.contiguous(), by_tap.shape, table.capacity
-    shared = {"RELU": epilogue.relu, "MIRROR": mirror, "TAPS": taps, "WIDTH": width}
+    """`weight` is a contiguous [C, taps]."""
+    rows, (width, taps), capacity = rows.contiguous(), weight.shape, table.capacity
+    by_tap, programs = weight.new_empty(taps, width), ceil_div(taps * width, TURNED.value)
+    turn_weight(programs, weight, by_tap, MIRROR=mirror, TAPS=taps, WIDTH=width, num_warps=8)
+    shared = {"RELU": epilogue.relu, "TAPS": taps, "WIDTH": width}
     out, parts = rows.new_empty(capacity, width), epilogue.contiguous()[:4]
     if is_wide(rows):
         variant, blocks = _wide_plan(rows.itemsize, table.identity_tap, **shared)
-        programs = ceil_div(capacity, WIDE_ROWS.value) * blocks
+        programs = ceil_div(capacity, WIDE_ROWS) * blocks
         variant.launch(programs, (rows, by_tap, out, table.neighbours, capacity, *parts))
     else:
         variant, blocks = _tiled_plan(rows.itemsize, **shared)

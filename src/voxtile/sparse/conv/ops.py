@@ -150,7 +150,7 @@ def convolve_along(step: Step, rows: Tensor, weight: Tensor, epilogue: Epilogue)
             check_floats(name, part, rows.device)
             shape: tuple[int, ...] = (weight.shape[0],)
             if name == "residual":
-                shape = step.domain.sites.coords.shape[0], *shape
+                shape = step.domain.sites.rows, *shape
             if part.shape != shape:
                 raise ValueError(f"{name} must have shape {shape}, got {tuple(part.shape)}")
     if rows.dtype != dtype:

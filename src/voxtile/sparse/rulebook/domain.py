@@ -63,7 +63,7 @@ class Domain:
     @staticmethod
     def union(domains: Sequence["Domain"]) -> "Domain":
         """The sorted sites that any of several sets on one grid holds."""
-        grid, rows = domains[0].sites.grid, sum(len(each.sites.coords) for each in domains)
+        grid, rows = domains[0].sites.grid, sum(each.sites.rows for each in domains)
         if rows > MAX_SITES:
             raise ValueError(f"the tensors have {rows} rows in all, and the limit is 2**29")
         joined = _sites(torch.cat([each.sites.coords for each in domains]), grid)

@@ -23,24 +23,21 @@ class DeviceSites(Sites):
 
     @cached_property
     def header(self) -> Tensor:
-        return new_header(len(self.coords), self.grid, self.coords.new_empty(1, dtype=torch.int64))
+        return new_header(self.rows, self.grid, self.coords.new_empty(1, dtype=torch.int64))
 
     @cached_property
     def _lookup(self) -> tuple[Tensor, int, int, int]:
         """A bitmap and its layout, or a hash table and its slots, with no levels."""
-        slots, size = hashing.sizes(len(self.coords), 4)
+        slots, size = hashing.sizes(self.rows, 4)
         table = self.coords.new_full((size,), -1, dtype=torch.int64)
         enter(self.coords, None, self.header, table, slots)
         return table, slots, 0, 0
 
     def _copy_and_inspect(self, coords: Tensor) -> Inspection:
-        rows = coords.shape[0]
-        slots, size = hashing.sizes(rows, 4)
+        slots, size = hashing.sizes(self.rows, 4)
         table = coords.new_empty(size, dtype=torch.int64)
-        self.header, self._lookup = (
-            new_header(rows, self.grid, table, size, -1),
-            (table, slots, 0, 0),
-        )
+        self.header = new_header(self.rows, self.grid, table, size, -1)
+        self._lookup = table, slots, 0, 0
         enter(coords.contiguous(), self.coords, self.header, table, slots)
         _, first_outside, duplicates, ungrouped, *_ = self.header.tolist()
         return Inspection(first_outside, bool(duplicates), not ungrouped)
@@ -49,8 +46,8 @@ class DeviceSites(Sites):
         layout = bitmap.Layout.of(prod(grid), most)
         lookup = self.header.new_empty(layout.size)
         header = new_header(0, grid, lookup, layout.words, 0)
-        plan = following.entering(rule, lookup.device)
-        programs = plan.programs(self.coords.shape[0])
+        plan = following.entering(rule, self.device)
+        programs = plan.programs(self.rows)
         shared = self.coords, self.header, header, plan.rule, lookup, *layout
         for level in range(layout.levels):
             plan.variant.launch(programs, (*shared, level, None))
@@ -64,10 +61,10 @@ class DeviceSites(Sites):
     def table(
         self, targets: "DeviceSites", rule: TapRule, identity_tap: int | None = None
     ) -> TiledTable:
-        capacity, taps, lookup = targets.coords.shape[0], len(rule.shifts), self._lookup
+        capacity, taps, lookup = targets.rows, len(rule.shifts), self._lookup
         neighbours = self.coords.new_empty(capacity, taps)
         masks = self.coords.new_empty(ceil_div(taps, 32), capacity)
-        plan = following.finding(rule, masks.device, lookup[-1] == 0, identity_tap)
+        plan = following.finding(rule, self.device, lookup[-1] == 0, identity_tap)
         places = targets.coords, targets.header, self.header, plan.rule
         plan.variant.launch(
             plan.programs(capacity), (*places, *lookup, neighbours, masks, capacity)

@@ -61,7 +61,7 @@ class Sites(ABC):
 
     def __init__(self, coords: Tensor, grid: Grid) -> None:
         self.coords = coords  # int32, contiguous, [rows, 1 + axes]
-        self.grid = grid
+        self.rows, self.device, self.grid = coords.shape[0], coords.device, grid
         self.has_duplicates = False
         self.is_grouped = True  # the rows come sample by sample
 
@@ -80,17 +80,17 @@ class Sites(ABC):
     def adopt(self, coords: Tensor) -> None:
         """Fill this set from a user's coordinates, with one host read."""
         row, self.has_duplicates, self.is_grouped = self._copy_and_inspect(coords)
-        if row < coords.shape[0]:
+        if row < self.rows:
             raise OutsideGrid(
                 f"coords row {row} is {tuple(coords[row].tolist())}, outside the grid of "
                 f"batch_size {self.grid[0]} and shape {self.grid[1:]}"
             )
 
     def reach(self, rule: TapRule, grid: Grid) -> Self:
-        most = min(self.coords.shape[0] * rule.fan_out, math.prod(grid))
+        most = min(self.rows * rule.fan_out, math.prod(grid))
         if most > MAX_SITES:
             raise ValueError(
-                f"kernel_size {rule.geometry.kernel} could turn {len(self.coords)} sites "
+                f"kernel_size {rule.geometry.kernel} could turn {self.rows} sites "
                 f"into {most}, and the limit is 2**29"
             )
         return self._reach(rule, grid, most)
@@ -99,7 +99,7 @@ class Sites(ABC):
     def duplicates(self) -> Segments:
         """Rows grouped under the lowest row at their site."""
         same_site = tap_rule(Geometry.centred(len(self.grid) - 1, 1, 1), True)
-        return Segments.of(self.table(self, same_site).neighbours[:, 0], len(self.coords))
+        return Segments.of(self.table(self, same_site).neighbours[:, 0], self.rows)
 
     @cached_property
     def samples(self) -> Segments:

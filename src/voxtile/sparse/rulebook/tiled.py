@@ -1,6 +1,6 @@
 """A neighbour table repacked as tiles of rows, for the gather kernel."""
 
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from voxtile.runtime.device import Chip
 from voxtile.runtime.indexing import ceil_div, power_of_two
-from voxtile.runtime.launch import Kernel
+from voxtile.runtime.launch import Kernel, Variant
 from voxtile.sparse.geometry import Geometry
 from voxtile.sparse.rulebook.pairs import Pairs, pair_lists
 from voxtile.sparse.rulebook.row_order import sort_rows
@@ -19,6 +19,8 @@ TILE_ROWS = 128  # within 15% of the best for every width, so a table is packed 
 MOST_TAP_LANES = 32
 RANKED_TILES = 8  # for each program
 RANK_WINDOW = 1024  # tiles are ranked only against those near them, which keeps the work linear
+
+_SORTED: set[tuple[Geometry, torch.device]] = set()
 
 
 class Tiles(NamedTuple):
@@ -82,6 +84,12 @@ def rank_tiles(
     tl.store(schedule + 2 * place + 1, length, tile < tiles)
 
 
+@cache
+def _packing(taps: int) -> Variant:
+    lanes = min(power_of_two(taps), MOST_TAP_LANES)
+    return pack_tiles.bind(TAPS=taps, ROWS=TILE_ROWS, TAP_LANES=lanes)
+
+
 class TiledTable(Table):
     """A table that kernels built.
 
@@ -117,10 +125,13 @@ class TiledTable(Table):
     @cached_property
     def plain_tiles(self) -> Tiles:
         """With the rows as they come, which saves a sort and leaves the tiles less full."""
+        if (self._geometry, self.masks.device) not in _SORTED:
+            _ = self.tiles  # compiles the sort now, and not when a larger input comes
         return self._pack(None)
 
     @cached_property
     def tiles(self) -> Tiles:
+        _SORTED.add((self._geometry, self.masks.device))
         tiles = self._pack(self._order)
         count, schedule = tiles.schedule.shape[0], torch.empty_like(tiles.schedule)
         programs = ceil_div(count, RANKED_TILES)
@@ -136,13 +147,7 @@ class TiledTable(Table):
         )
         # Any int64 pointer stands in for a missing order, so that both cases share one binary.
         ordering = (self.row_count, 0) if order is None else (order, self.capacity)
-        pack_tiles(
-            count,
-            *(self.neighbours, *ordering, self.row_count, *tiles),
-            TAPS=taps,
-            ROWS=TILE_ROWS,
-            TAP_LANES=min(power_of_two(taps), MOST_TAP_LANES),
-        )
+        _packing(taps).launch(count, (self.neighbours, *ordering, self.row_count, *tiles))
         return tiles
 
     @cached_property

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from voxtile.arguments import PerAxis, per_axis
+from voxtile.dtypes import FLOATS
 from voxtile.epilogue import Epilogue
 from voxtile.gemm.ops import multiply
 from voxtile.nn.conv import checked_weight_shape, initialise
@@ -84,14 +85,14 @@ class SparseConvolution(Windowed):
     ) -> SparseConvTensor:
         check_tensor(input)
         rows, weight, bias = input._features, self.weight, self.bias
-        if rows.ndim != 2 or rows.shape[1] != self.in_channels:
-            raise Misuse(
-                f"the layer takes features [N, {self.in_channels}], got shape {tuple(rows.shape)}"
-            )
+        shape = rows.shape
+        if len(shape) != 2 or shape[1] != self.in_channels:
+            raise Misuse(f"the layer takes features [N, {self.in_channels}], got {tuple(shape)}")
         if self.conv1x1:
             out = self._pointwise(input, weight, bias)
         else:
-            check_floats("features", rows)
+            if rows.dtype not in FLOATS:
+                check_floats("features", rows)
             kernel = checked_kernel(rows, len(input.spatial_shape), weight, self.groups)
             residual = None if add_input is None else add_input._features
             run = self._inverse if self.inverse else self._windows
@@ -137,7 +138,7 @@ class SparseConvolution(Windowed):
         record = input.indice_dict.get(key)
         if record is None or record.is_subm:
             raise Misuse(f"no regular convolution or pool before this one has indice_key {key!r}")
-        check_features(input._features, record.far.sites.coords)
+        check_features(input._features, record.far.sites)
         if list(kernel) != record.ksize or list(input.spatial_shape) != record.out_spatial_shape:
             raise ValueError(
                 f"the layer with indice_key {key!r} had kernel_size {record.ksize} and gave shape "

@@ -133,7 +133,7 @@ class SparseConvTensor:
 def locate(x: SparseConvTensor) -> Located:
     """The native sites of the tensor as it is now, which its features fit."""
     located = x._placement.locate((x.batch_size, *x.spatial_shape))
-    check_features(x._features, located.coords)
+    check_features(x._features, located.domain.sites)
     return located
 
 

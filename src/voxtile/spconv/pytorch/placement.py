@@ -35,12 +35,10 @@ class Located:
             return Located(indices.clone(), grid, _enlarged(indices, grid), MARGIN)
         return Located(domain.sites.coords, grid, domain)
 
-    def native_geometry(self, geometry: Geometry, to_fine: bool) -> Geometry:
-        return geometry.from_shifted(self.shift, to_fine) if self.shift else geometry
-
     def reach(self, geometry: Geometry, shape: tuple[int, ...], to_fine: bool) -> Step:
-        grid = self.grid[0], *shape
-        return self.domain.reach(self.native_geometry(geometry, to_fine), grid, to_fine)
+        if self.shift:
+            geometry = geometry.from_shifted(self.shift, to_fine)
+        return self.domain.reach(geometry, self.grid[:1] + shape, to_fine)
 
 
 def _enlarged(indices: Tensor, grid: Grid) -> Domain:

@@ -21,7 +21,9 @@ class IndiceData:
     algo: ConvAlgo
 
     def step_back(self) -> Step:
-        geometry = self.near.native_geometry(self.geometry, self.to_fine)
+        geometry = self.geometry
+        if self.near.shift:
+            geometry = geometry.from_shifted(self.near.shift, self.to_fine)
         return self.far.onto(self.near.domain, geometry, not self.to_fine)
 
     @property

@@ -67,7 +67,7 @@ class Windowed(SparseModule):
         self, x: SparseConvTensor, features: Tensor, near: Located, step: Step, geometry: Geometry
     ) -> SparseConvTensor:
         """The features at the step's end, with their own `indice_dict` and this layer's record."""
-        out, key, (_, far, to_fine) = x.replace_feature(features), self.indice_key, step
+        out, key, far = x.replace_feature(features), self.indice_key, step.domain
         if far is not near.domain:
             out._placement, out.spatial_shape = Placement.on(far), [*far.sites.grid[1:]]
             if self._buffers and (most := self.get_max_num_voxels()) is not None:
@@ -80,7 +80,7 @@ class Windowed(SparseModule):
                 )
         elif key is not None:
             records[key] = IndiceData(
-                x._placement, out._placement, near, far, geometry, to_fine, self.algo
+                x._placement, out._placement, near, far, geometry, step.to_fine, self.algo
             )
         return out
 
