@@ -1,9 +1,9 @@
-"""voxtile.spconv against the real spconv: its CPU build, or on a GPU its CUDA build."""
+"""voxtile.spconv against the real spconv: whichever build is installed."""
 
 import json
 import subprocess
 import sys
-from importlib.util import find_spec
+from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
@@ -12,8 +12,12 @@ import torch
 from conftest import HAS_GPU
 from filelock import FileLock
 
-pytestmark = pytest.mark.skipif(find_spec("spconv") is None, reason="needs the real spconv")
-REAL_DEVICE = "cuda" if HAS_GPU else "cpu"
+BUILDS = {each.name for each in distributions() if each.name.startswith("spconv")}
+REAL_DEVICE = "cpu" if "spconv" in BUILDS else "cuda"
+pytestmark = pytest.mark.skipif(
+    not BUILDS or (REAL_DEVICE == "cuda" and not HAS_GPU), reason="needs the real spconv"
+)
+needs_cuda_build = pytest.mark.skipif(REAL_DEVICE != "cuda", reason="needs spconv's CUDA build")
 
 
 @pytest.fixture(scope="session")
@@ -55,11 +59,13 @@ def test_same_bits(real, name):
     torch.testing.assert_close(found, real[f"exact {name}"], rtol=0, atol=0)
 
 
+@needs_cuda_build
 def test_average_pool(gpu, real):
     found = cases.average_pool(cases.library("voxtile.spconv"))
     torch.testing.assert_close(found, real["average pool"], check_device=False)
 
 
+@needs_cuda_build
 def test_reference_networks_on_real_scans(roomy, scans):
     """Each library's error is measured from the portable path in float64."""
     command = [sys.executable, Path(__file__).with_name("spconv_on_scans.py"), scans]
