@@ -73,5 +73,8 @@ def test_reference_networks_on_real_scans(roomy, scans):
     assert result.returncode == 0, result.stderr[-3000:]
     print(result.stdout)
     for name, errors in json.loads(result.stdout.splitlines()[-1]).items():
-        assert errors["voxtile"] < 2 * errors["spconv"], (name, errors)
-        assert errors["apart"] < (1e-4 if "float32" in name else 5e-2), (name, errors)
+        assert errors["voxtile"] < errors["spconv"], (name, errors)
+        if "float32" in name:  # this also vouches for the float64 result
+            assert errors["apart"] < 1e-4, (name, errors)
+        else:  # spconv sums in float16, and is no oracle here
+            assert errors["voxtile"] < 5e-2, (name, errors)

@@ -19,7 +19,7 @@ from voxtile.sparse.scanning import count_bits
 
 WARP_BYTES = 32 * VECTOR_BYTES
 UNROLL = tl.constexpr(4)  # taps whose loads are in flight together
-WIDE_ROWS, WIDE_UNROLL = 2, 4
+WIDE_ROWS, WIDE_UNROLL = 3, 4  # the best of 16 pairs on three scenes, at 256 channels
 TURNED = tl.constexpr(256)  # weights for each program
 
 
