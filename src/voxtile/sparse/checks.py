@@ -47,6 +47,11 @@ def check_batch(batch: Tensor, points: Tensor) -> None:
         )
 
 
+def check_samples(lowest: int, highest: int, batch_size: int) -> None:
+    if lowest < 0 or highest >= batch_size:
+        raise ValueError(f"batch must lie in 0..{batch_size - 1}, got {lowest}..{highest}")
+
+
 def step_up(
     x: SparseTensor, geometry: Geometry, onto: SparseTensor | None, output_padding: PerAxis
 ) -> Step:

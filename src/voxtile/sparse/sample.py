@@ -11,6 +11,7 @@ from voxtile.sparse.channelwise.reduction import Terms, reduce_taps
 from voxtile.sparse.checks import (
     check_batch,
     check_floats,
+    check_samples,
     float_features,
     refuse_second_derivative,
 )
@@ -65,8 +66,7 @@ def _samples(batch: Tensor | None, positions: Tensor, batch_size: int) -> Tensor
     check_batch(batch, positions)
     if len(batch):
         lowest, highest = torch.stack(torch.aminmax(batch)).tolist()
-        if lowest < 0 or highest >= batch_size:
-            raise ValueError(f"batch must lie in 0..{batch_size - 1}, got {lowest}..{highest}")
+        check_samples(lowest, highest, batch_size)
     return batch
 
 

@@ -100,6 +100,11 @@ def reduce_rows(
     return out.copy_(sums / counts.clamp(min=1) if reduction == "mean" else sums)
 
 
+def rows_or_fill(values: Tensor, rows: Tensor, fill: float) -> Tensor:
+    """`values[rows]`, where row -1 holds `fill`."""
+    return torch.cat([values, values.new_full((1, *values.shape[1:]), fill)])[rows]
+
+
 def ties(values: Tensor, largest: Tensor) -> Tensor:
     """Where a value is the maximum. NaN wins every maximum, so it ties with itself."""
     return (values == largest) | (values.isnan() & largest.isnan())
@@ -137,8 +142,7 @@ class _Spread(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, segments: Segments, fill: float) -> Tensor:
         ctx.segments, ctx.shape = segments, values.shape
-        last = values.new_full((1, *values.shape[1:]), fill)
-        return torch.cat([values, last])[segments.owners]
+        return rows_or_fill(values, segments.owners, fill)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:

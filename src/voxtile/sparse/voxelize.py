@@ -10,7 +10,7 @@ from torch import Tensor
 from voxtile.dtypes import FLOATS
 from voxtile.runtime import device
 from voxtile.runtime.compiling import untraced
-from voxtile.sparse.checks import check_batch
+from voxtile.sparse.checks import check_batch, check_samples
 from voxtile.sparse.geometry import checked_grid
 from voxtile.sparse.grouping import portable
 from voxtile.sparse.lattice import (
@@ -96,10 +96,8 @@ def voxelize(
     members, coords, origin, shape, used = group(cloud.detach(), samples, sizes, lattice)
 
     batch_size = used.stop if batch_size is None else batch_size
-    if used.start < 0 or (len(cloud) and used.stop > batch_size):
-        raise ValueError(
-            f"batch must lie in 0..{batch_size - 1}, got {used.start}..{used.stop - 1}"
-        )
+    if len(cloud):
+        check_samples(used.start, used.stop - 1, batch_size)
     check_extents(shape, batch_size, sizes)
     domain = Domain.trusted(coords, checked_grid(batch_size, shape))
     merged = members.reduce(values, reduce, torch.float64)

@@ -25,6 +25,7 @@ from voxtile.sparse.lattice import (
     checked_clouds,
     voxel_sizes,
 )
+from voxtile.sparse.segments import rows_or_fill
 from voxtile.sparse.tensor import SparseTensor
 
 MAX_POINTS = 4096  # on a GPU, a point's work grows with this
@@ -107,5 +108,4 @@ class _Seated(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        seats = torch.cat([grad.flatten(0, 1), grad.new_zeros(1, grad.shape[2])])
-        return seats[ctx.saved_tensors[0]], None
+        return rows_or_fill(grad.flatten(0, 1), ctx.saved_tensors[0], 0), None

@@ -34,7 +34,7 @@ def reduce_taps(
 ) -> Tensor:
     """A target with no source gets zeros, before the epilogue."""
     path = _portable
-    if table.chip is not None and rows.dtype != torch.float64:
+    if table.has_kernels(rows.dtype):
         path = device.kernels("sparse.channelwise.kernel").launch
     return path(rows.contiguous(), table, reduction, terms, epilogue)
 

@@ -14,11 +14,6 @@ from voxtile.sparse.channelwise.reduction import Terms, reduce_taps
 from voxtile.sparse.checks import refuse_second_derivative
 from voxtile.sparse.conv import portable
 from voxtile.sparse.rulebook.book import Gather, Rulebook
-from voxtile.sparse.rulebook.sites import Table
-
-
-def _has_kernels(table: Table, dtype: torch.dtype) -> bool:
-    return table.chip is not None and dtype != torch.float64
 
 
 def _gather(rows: Tensor, book: Rulebook, to_fine: bool, groups: int) -> Gather | Tensor:
@@ -33,7 +28,7 @@ def _multiply(gather: Gather | Tensor, weight: Tensor, epilogue: Epilogue) -> Te
     groups, outputs, taps, inputs = weight.shape
     if groups > 1 and outputs == inputs == 1:
         return _depthwise(gather, weight.view(groups, taps), epilogue)
-    on_chip = _has_kernels(gather.table, weight.dtype)
+    on_chip = gather.table.has_kernels(weight.dtype)
     path = device.kernels("sparse.conv.gather_kernel") if on_chip else portable
     out: Tensor = path.gather_multiply(*gather, weight, epilogue)
     return out
@@ -41,7 +36,7 @@ def _multiply(gather: Gather | Tensor, weight: Tensor, epilogue: Epilogue) -> Te
 
 def _depthwise(gather: Gather, weight: Tensor, epilogue: Epilogue) -> Tensor:
     rows, table, mirror = gather
-    if _has_kernels(table, rows.dtype):
+    if table.has_kernels(rows.dtype):
         kernels = device.kernels("sparse.conv.depthwise_kernels")
         if table.is_shared or kernels.is_wide(rows):  # one narrow layer does not repay tiles
             out: Tensor = kernels.weigh(*gather, weight, epilogue)
@@ -103,7 +98,7 @@ class _Convolution(torch.autograd.Function):
             grad_weight = unrounded_product(grad.mT, rows).to(ctx.weight_dtype)
         elif for_weight:
             table, merged = ctx.book.to_coarse, back.rows if ctx.to_fine else grad
-            on_chip = _has_kernels(table, grad.dtype)
+            on_chip = table.has_kernels(grad.dtype)
             path = device.kernels("sparse.conv.weight_kernel") if on_chip else portable
             grad_weight = path.weight_gradient(
                 merged, rows, table, not ctx.to_fine, groups, ctx.weight_dtype

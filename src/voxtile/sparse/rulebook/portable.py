@@ -23,13 +23,13 @@ def _follow(coords: Tensor, rule: TapRule, grid: Grid) -> Iterator[tuple[Tensor,
     divisor = coords.new_tensor(rule.divisor)
     bases = spatial // divisor * coords.new_tensor(rule.multiplier)
     keys = linear_keys(torch.cat([coords[:, :1], bases], dim=1), grid)
-    remainders = spatial % divisor
+    remainders, in_batch = spatial % divisor, coords[:, 0] < grid[0]
     strides = key_strides(grid)[1:]
 
     @cache
     def lands(axis: int, phase: int, shift: int) -> Tensor:
         reached = bases[:, axis] + shift
-        inside = (reached >= 0) & (reached < grid[1 + axis]) & (coords[:, 0] < grid[0])
+        inside = (reached >= 0) & (reached < grid[1 + axis]) & in_batch
         return inside & (remainders[:, axis] == phase)
 
     for phases, shifts in zip(rule.phases, rule.shifts, strict=True):

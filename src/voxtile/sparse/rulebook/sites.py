@@ -37,6 +37,9 @@ class Table:
         self.neighbours = neighbours
         self.identity_tap = identity_tap
 
+    def has_kernels(self, dtype: torch.dtype) -> bool:
+        return self.chip is not None and dtype != torch.float64
+
     def with_neighbours(self, neighbours: Tensor) -> "Table":
         """A table to gather by, over the same target rows, with much the same taps occupied."""
         return Table(neighbours, None)

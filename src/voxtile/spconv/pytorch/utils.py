@@ -10,6 +10,7 @@ from voxtile.runtime.compiling import untraced
 from voxtile.sparse.capped.ops import bin_points, checked_binning
 from voxtile.sparse.geometry import key_strides
 from voxtile.sparse.lattice import Lattice, check_extents, checked_clouds, voxel_sizes
+from voxtile.sparse.segments import rows_or_fill
 from voxtile.spconv.errors import Misuse
 
 
@@ -79,5 +80,4 @@ def gather_features_by_pc_voxel_id(
     seg_res_features: Tensor, pc_voxel_id: Tensor, invalid_value: float = 0
 ) -> Tensor:
     """Each point's copy of its voxel's row."""
-    last = seg_res_features.new_full((1, *seg_res_features.shape[1:]), invalid_value)
-    return torch.cat([seg_res_features, last])[pc_voxel_id.to(last.device)]
+    return rows_or_fill(seg_res_features, pc_voxel_id.to(seg_res_features.device), invalid_value)
