@@ -7,6 +7,10 @@ import os
 
 import torch
 import torch.distributed as dist
+
+# DDP imports this. Imported after the group exists, it keeps gloo's threads alive, and they can
+# then abort the process as it exits.
+import torch.distributed.nn
 import torch.nn.functional as F
 from torch.nn.parallel import DistributedDataParallel
 
@@ -41,4 +45,5 @@ for step in range(20):
     if dist.get_rank() == 0:
         print(f"step {step}: loss {totals[0] / totals[1].clamp(min=1):.3f}")
 
+del model  # it also holds the group
 dist.destroy_process_group()

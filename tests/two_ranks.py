@@ -4,11 +4,13 @@ On a GPU, which the ranks share, the norms are SyncBatchNorm.
 """
 
 import copy
+import gc
 import itertools
 import sys
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # before the group exists: see examples/train_distributed.py
 from oracle import random_coords
 from spconv_networks import networks
 from torch import nn
@@ -61,4 +63,5 @@ if __name__ == "__main__":
     for build, counts in itertools.product([native, through_spconv], [(40, 150), (0, 90), (90, 0)]):
         compare(build, counts, sys.argv[1])
         print("agreed", flush=True)
+    gc.collect()  # no DDP wrapper may outlive the group
     dist.destroy_process_group()
