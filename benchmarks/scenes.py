@@ -48,10 +48,24 @@ def build(scans):
     }
 
 
+def _side_by_side(cells, count):
+    """`count` voxels of one scene: copies in rows of six, or those nearest to its middle voxel."""
+    if count < len(cells):
+        nearest = (cells - cells[len(cells) // 2]).square().sum(1).argsort(stable=True)[:count]
+        return cells[nearest.sort().values] - cells[nearest].amin(0)
+    places = [torch.tensor([0, *divmod(copy, 6)]) for copy in range(-(-count // len(cells)))]
+    return torch.cat([cells + (cells.amax(0) + 1) * place for place in places])[:count].int()
+
+
 def load(path, name, device):
-    """A scene's coords, shape and batch size. "kitti x4" is kitti four times, as a batch."""
+    """A scene's coords, shape and batch size.
+
+    "kitti x4" is kitti four times, as a batch. "office of 2000" is one scene of 2000 voxels.
+    """
     name, _, copies = name.partition(" x")
+    name, _, count = name.partition(" of ")
     cells = torch.from_numpy(np.load(path)[name]).int()
+    cells = _side_by_side(cells, int(count)) if count else cells
     shape = NUSCENES_SHAPE if name == "nuscenes" else (cells.amax(0) + MARGIN).tolist()
     samples = [torch.nn.functional.pad(cells, (1, 0), value=b) for b in range(int(copies or 1))]
     return torch.cat(samples).to(device), list(shape), len(samples)

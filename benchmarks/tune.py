@@ -20,6 +20,7 @@ import voxtile as vt
 from voxtile.epilogue import Epilogue
 from voxtile.runtime import device
 from voxtile.sparse.conv import configs, gather_kernel, weight_kernel
+from voxtile.sparse.conv.operands import weight_view
 
 
 def around(config, taps):
@@ -59,8 +60,9 @@ def steps(path, case, most_rows=None):
         run = partial(weight_kernel.weight_gradient, *operands)
     else:
         chooser, chosen = "gather_config", configs.gather_config(*shape)
-        weight = random(1, outputs, table.taps, inputs)
-        run = partial(gather_kernel.gather_multiply, rows, table, False, weight, Epilogue())
+        weight = random(outputs, table.taps, inputs)
+        view = weight_view(weight.shape, inputs, False)
+        run = partial(gather_kernel.gather_multiply, rows, table, False, weight, view, Epilogue())
 
     def step(config):
         gather_kernel._plan.cache_clear()

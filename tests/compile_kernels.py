@@ -13,8 +13,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import voxtile as vt
+from voxtile.capturing.bounded import empty_if_overflowed
 from voxtile.epilogue import Epilogue
 from voxtile.gemm import product, routes
+from voxtile.models.blocks import ResidualBlock
 from voxtile.runtime import device
 from voxtile.runtime.launch import Variant
 
@@ -108,6 +110,17 @@ def exercise(rows, widths):
             train(wide, width, groups=groups)
 
 
+def exercise_networks(rows):
+    """Fused norms, in training and in evaluation, and the check of a captured buffer."""
+    for dtype in torch.float16, torch.float32:
+        block = ResidualBlock(16, 96).to(dtype)
+        out = block(sites(rows, 3).to(dtype)).features
+        out.backward(out.detach())
+        with torch.no_grad():
+            block.eval()(sites(rows, 3).to(dtype))
+    empty_if_overflowed(1, torch.zeros(1, dtype=torch.int64), rows, num_warps=1)
+
+
 def exercise_sorting(rows):
     """A wide strided layer sorts its rows only when there are many."""
     x, coarse = sites(rows, 3), vt.sparse_max_pool(sites(1, 3), 2)
@@ -191,13 +204,15 @@ if __name__ == "__main__":
     exercise_products(200)
     exercise_channelwise(200)
     exercise_sorting(200)
+    exercise_networks(200)
     first = {binary.hash for _, _, binary in compiled}
-    for rows in 1, 16, 4096, 140_001:
+    for rows in 1, 16, 4096, 170_001:
         exercise(rows, WIDTHS[:3])
         exercise_sorting(rows)
     for rows in 16, 4096, 14_001:
         exercise_products(rows)
         exercise_channelwise(rows)
+        exercise_networks(rows)
     for frames, side in (16, 47), (3, 129):
         exercise_dense(frames, side)
     later = {name for name, _, binary in compiled if binary.hash not in first}

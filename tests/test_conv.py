@@ -178,7 +178,7 @@ def test_only_costly_layers_pack_and_sort(
     monkeypatch.setattr("voxtile.sparse.conv.configs.SORTING_WORK", sorting_work)
     layer = Layer(kind, (19, 19), (3, 3), (2, 2), (1, 1), (1, 1))
     check_layer(layer, kernels.device, torch.float32, channels, channels, count=9)
-    kernels.launches.clear()  # a geometry's first costly layer always sorts, to compile that
+    kernels.launches.clear()  # the first costly layer always sorts, to compile that
     check_backend(layer, kernels, torch.float32, channels, channels, count=140)
     assert kernels.launches.keys() & {"pack_tiles", "order_keys"} == steps
 

@@ -10,6 +10,7 @@ import torch
 from oracle import Layer, random_tensor, sparse
 
 import voxtile as vt
+from voxtile.sparse.geometry import Geometry
 
 
 def search(coords, layer, submanifold):
@@ -186,3 +187,25 @@ def test_tiles_hold_little_but_needed_work(kernels):
 def test_refusals(arguments, error, message):
     with pytest.raises(error, match=message):
         vt.rulebook(random_tensor(3, (4, 4), 1, "cpu"), **{"kernel_size": 3} | arguments)
+
+
+@pytest.mark.parametrize("digits", [1, 2])
+def test_row_order_is_a_stable_sort_that_groups_equal_masks(kernels, monkeypatch, digits):
+    from voxtile.sparse.rulebook import row_order
+
+    rows = 300_001 if kernels.name == "gpu" else 4500
+    monkeypatch.setattr(row_order, "TWO_DIGIT_ROWS", 0 if digits == 2 else rows + 1)
+    # With its ends occupied, a row's key holds its other taps: 9 in one digit and 20 in two.
+    taps = 9 if digits == 1 else 19
+    masks = (
+        torch.randint(2**taps, (1, rows), dtype=torch.int32) | 1 | 1 << taps // 2 | 1 << taps - 1
+    )
+    key = torch.zeros(rows, dtype=torch.int64) + 3
+    for tap in set(range(taps)) - {taps // 2}:
+        key = key << 1 | masks[0] >> tap & 1
+    rank = key.clone()
+    for shift in range(1, taps + 1):
+        rank ^= key >> shift
+    order = row_order.sort_rows(masks.to(kernels.device), Geometry.centred(1, taps, 1))
+    assert torch.equal(order.cpu().long(), rank.argsort(stable=True))
+    kernels.assert_ran("order_keys", "count_digits", "place_rows")

@@ -2,6 +2,8 @@
 
 from voxtile import models, nn
 from voxtile.activation.ops import relu, relu_
+from voxtile.capturing.captured import capture
+from voxtile.capturing.tape import CaptureError
 from voxtile.checkpoints import convert_spconv_weights
 from voxtile.gemm.ops import matmul, matmul_chain
 from voxtile.gemm.tile_padding import TilePadding
@@ -19,10 +21,12 @@ from voxtile.takeover import use_kernels
 
 __all__ = [
     "CappedVoxels",
+    "CaptureError",
     "Rulebook",
     "SparseTensor",
     "TilePadding",
     "Voxels",
+    "capture",
     "convert_spconv_weights",
     "global_pool",
     "matmul",

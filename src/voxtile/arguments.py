@@ -29,6 +29,8 @@ def per_axis(name: str, value: PerAxis, ndim: int) -> tuple[int, ...]:
     """One integer for each axis, from one for all or from a sequence."""
     if type(value) is int:
         return (value,) * ndim
+    if type(value) is tuple and len(value) == ndim and set(map(type, value)) == {int}:
+        return value
     is_several = type(value) is tuple or type(value) is list or isinstance(value, Iterable)
     values = integers(name, value if is_several else [value] * ndim)  # type: ignore[arg-type]
     if len(values) != ndim:

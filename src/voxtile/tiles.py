@@ -90,26 +90,41 @@ def relu_gradient(grad: tl.tensor, result: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def store_with_epilogue(
-    out: tl.tensor,
+def finish(
     values: tl.tensor,
-    offsets: tl.tensor,
-    mask: tl.tensor,
     columns: tl.tensor,
     real: tl.tensor,
     bias: tl.tensor,
     scale: tl.tensor,
     shift: tl.tensor,
-    residual: tl.tensor,
-    RELU: tl.constexpr,
-) -> None:
-    """Finish a tile of sums and store it. `real` masks its columns, and `mask` its elements."""
+    mean: tl.tensor,
+    variance: tl.tensor,
+    eps: tl.tensor,
+) -> tl.tensor:
+    """The epilogue's first half, which depends on the column alone. `real` masks the columns."""
     if bias is not None:
         values += tl.load(bias + columns, real).to(values.dtype)[None, :]
+    if mean is not None:
+        values -= tl.load(mean + columns, real).to(values.dtype)[None, :]
+    if variance is not None:
+        values *= tl.rsqrt(tl.load(variance + columns, real).to(values.dtype) + eps)[None, :]
     if scale is not None:
         values *= tl.load(scale + columns, real).to(values.dtype)[None, :]
     if shift is not None:
         values += tl.load(shift + columns, real).to(values.dtype)[None, :]
+    return values
+
+
+@triton.jit
+def store_finished(
+    out: tl.tensor,
+    values: tl.tensor,
+    offsets: tl.tensor,
+    mask: tl.tensor,
+    residual: tl.tensor,
+    RELU: tl.constexpr,
+) -> None:
+    """The epilogue's second half."""
     if residual is not None:
         values += tl.load(residual + offsets, mask).to(values.dtype)
     if RELU:
@@ -124,16 +139,10 @@ def store_rows(
     rows: tl.tensor,
     columns: tl.tensor,
     real: tl.tensor,
-    bias: tl.tensor,
-    scale: tl.tensor,
-    shift: tl.tensor,
     residual: tl.tensor,
     RELU: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """`store_with_epilogue` to any rows of a matrix of WIDTH columns. Row -1 is not stored."""
+    """`store_finished` to any rows of a matrix of WIDTH columns. Row -1 is not stored."""
     offsets = rows.to(tl.int64)[:, None] * WIDTH + columns[None, :]
-    mask = (rows >= 0)[:, None] & real[None, :]
-    store_with_epilogue(
-        out, values, offsets, mask, columns, real, bias, scale, shift, residual, RELU
-    )
+    store_finished(out, values, offsets, (rows >= 0)[:, None] & real[None, :], residual, RELU)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from voxtile.gemm.matrices import Layout
-from voxtile.tiles import offset_at, store_with_epilogue, unravel
+from voxtile.tiles import offset_at, store_finished, unravel
 
 STRIDED, ROWS, COLUMNS, WIDE_ROWS, WIDE_COLUMNS, ONE_ROW, ONE_WIDE_ROW, ONE_COLUMN = (
     tl.constexpr(int(layout)) for layout in Layout
@@ -115,26 +115,11 @@ def store_tile(
     rows: tl.tuple,
     columns: tl.tuple,
     LAYOUT: tl.constexpr,
-    scale: tl.tensor = None,
-    shift: tl.tensor = None,
     residual: tl.tensor = None,
     RELU: tl.constexpr = False,
 ) -> None:
-    """`scale`, `shift` and `residual` are for an output without a batch."""
+    """`residual` is for an output without a batch."""
     corner, offsets, mask = _tile(view, rows, columns, LAYOUT)
     if residual is not None:
         residual += corner
-    column = columns[0] + columns[1]
-    store_with_epilogue(
-        view[0] + corner,
-        values,
-        offsets,
-        mask,
-        column,
-        columns[2],
-        None,
-        scale,
-        shift,
-        residual,
-        RELU,
-    )
+    store_finished(view[0] + corner, values, offsets, mask, residual, RELU)

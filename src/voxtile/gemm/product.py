@@ -118,7 +118,7 @@ def _on_kernel(call: Call, problem: Problem, route: Tiled) -> Plan:
     def run(a: Tensor, b: Tensor, epilogue: Epilogue) -> Tensor:
         rows = a.shape[-2]
         out = a.new_empty((*batch, rows, n), dtype=dtype)
-        arguments = out, of_a.of(a), of_b.of(b), *epilogue[:4], rows
+        arguments = out, of_a.of(a), of_b.of(b), *epilogue[:-1], rows
         variant.launch(ceil_div(rows, band_rows) * band_programs, arguments)
         return out
 
@@ -144,8 +144,8 @@ def runs_on_pytorch(call: Call | None) -> bool:
 def product(a: Tensor, b: Tensor, epilogue: Epilogue, sparse: bool = False) -> Tensor:
     """The epilogue of a @ b, without gradients.
 
-    `sparse` says that `a` is a sparse tensor's features. Only then may the epilogue have a scale,
-    shift or residual, which are contiguous.
+    `sparse` says that `a` is a sparse tensor's features. Only then may the epilogue have more
+    than a bias and a ReLU, and its other parts are contiguous.
     """
     call = call_of(a, b, epilogue.bias, epilogue.relu, sparse, a.dtype)
     if call is not None:

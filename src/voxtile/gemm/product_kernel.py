@@ -21,6 +21,7 @@ from voxtile.gemm.loading import (
     whole,
 )
 from voxtile.runtime.launch import Kernel
+from voxtile.tiles import finish
 
 # Each matrix's place in LAYOUTS, and each size's in TILES and MASKS.
 OUT, A, B, ADDEND = (tl.constexpr(place) for place in range(4))
@@ -53,6 +54,9 @@ def product_tiles(
     scale: tl.tensor,
     shift: tl.tensor,
     residual: tl.tensor,
+    mean: tl.tensor,
+    variance: tl.tensor,
+    eps: tl.float32,
     m: tl.int64,
     sizes: tl.tuple,
     batch: tl.tuple,
@@ -113,4 +117,6 @@ def product_tiles(
         full = span(0, n, TILES[N], False, V)
         store_tile((corner, n, 1), total, _from_zero(rows), full, WIDE_ROWS, RELU=RELU)
     else:
-        store_tile(target, total, rows, columns, LAYOUTS[OUT], scale, shift, residual, RELU)
+        column = columns[0] + columns[1]
+        total = finish(total, column, columns[2], None, scale, shift, mean, variance, eps)
+        store_tile(target, total, rows, columns, LAYOUTS[OUT], residual, RELU)

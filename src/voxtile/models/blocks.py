@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from voxtile.nn import Sequential, SparseModule, SubmanifoldConv
+from voxtile.nn.fusion import is_unobserved
 from voxtile.sparse.tensor import SparseTensor
 
 
@@ -32,4 +33,8 @@ class ResidualBlock(SparseModule):
             self.shortcut = Sequential(projection, norm(out_channels))
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        return x.with_features(torch.relu_(self.body(x).features + self.shortcut(x).features))
+        body, shortcut = self.body, self.shortcut
+        if not is_unobserved(body, Sequential):
+            return x.with_features(torch.relu_(body(x).features + shortcut(x).features))
+        out: SparseTensor = body.forward(x, residual=shortcut(x).features, relu=True)
+        return out

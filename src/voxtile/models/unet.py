@@ -7,6 +7,8 @@ from torch import nn
 
 from voxtile.models.blocks import ResidualBlock, norm_relu
 from voxtile.nn import Sequential, SparseConv, SparseInverseConv, SparseModule, SubmanifoldConv
+from voxtile.nn.containers import run_in_order
+from voxtile.nn.fusion import is_unobserved
 from voxtile.sparse.tensor import SparseTensor
 
 
@@ -29,7 +31,10 @@ class _Up(SparseModule):
         )
 
     def forward(self, x: SparseTensor, skip: SparseTensor) -> SparseTensor:
-        x = self.activate(self.inverse(x, skip))
+        if is_unobserved(self.activate, Sequential):
+            x = run_in_order([self.inverse, *self.activate], x, (skip,))
+        else:
+            x = self.activate(self.inverse(x, skip))
         out: SparseTensor = self.blocks(x.with_features(torch.cat([x.features, skip.features], 1)))
         return out
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from voxtile.arguments import PerAxis, per_axis
 from voxtile.nn.containers import SparseModule
+from voxtile.nn.fusion import takes_fused
 from voxtile.sparse.conv import ops
 from voxtile.sparse.conv.ops import Fused
 from voxtile.sparse.geometry import MAX_AXES, Geometry
@@ -97,6 +98,7 @@ class SubmanifoldConv(_Convolution):
         super().__init__(in_channels, out_channels, kernel_size, dilation=dilation, **options)
         self.padding = Geometry.centred(len(self.stride), kernel_size, dilation).padding
 
+    @takes_fused
     def forward(self, x: SparseTensor, **fused: Unpack[Fused]) -> SparseTensor:
         return ops.submanifold_conv(x, self.weight, self.bias, self.dilation, self.groups, **fused)
 
@@ -104,6 +106,7 @@ class SubmanifoldConv(_Convolution):
 class SparseConv(_Convolution):
     """`sparse_conv`: the output has every site that an input reaches."""
 
+    @takes_fused
     def forward(self, x: SparseTensor, **fused: Unpack[Fused]) -> SparseTensor:
         geometry = self.stride, self.padding, self.dilation
         return ops.sparse_conv(x, self.weight, self.bias, *geometry, self.groups, **fused)
@@ -128,6 +131,7 @@ class SparseConvTranspose(_Convolution):
         super().__init__(in_channels, out_channels, *geometry, **options)
         self.output_padding = per_axis("output_padding", output_padding, len(self.stride))
 
+    @takes_fused
     def forward(self, x: SparseTensor, **fused: Unpack[Fused]) -> SparseTensor:
         return ops.sparse_conv_transpose(
             *(x, self.weight, self.bias, self.stride, self.padding),
@@ -141,6 +145,7 @@ class SparseConvTranspose(_Convolution):
 class SparseInverseConv(_Convolution):
     """Returns to the sites of `onto`, which a `SparseConv` of the same geometry started from."""
 
+    @takes_fused
     def forward(self, x: SparseTensor, onto: SparseTensor, **fused: Unpack[Fused]) -> SparseTensor:
         return ops.sparse_conv_transpose(
             *(x, self.weight, self.bias, self.stride, self.padding, onto),

@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-Argument = torch.Tensor | int | None
+Argument = torch.Tensor | int | float | None
 Sizes = int | tuple["Sizes", ...]
 
 

@@ -62,7 +62,7 @@ def step_up(
     if onto is None:
         return x.domain.finer(geometry, extra)
     check_same_batch("onto", onto, "x", x)
-    if len(onto.shape) != len(x.shape) or geometry.coarse_shape(onto.shape) != x.shape:
+    if len(onto.shape) != len(x.shape) or not x.domain.is_coarser(onto.domain, geometry):
         raise ValueError(
             f"a convolution of onto (shape {onto.shape}) with {geometry} "
             f"does not give the shape of x, {x.shape}"

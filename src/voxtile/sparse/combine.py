@@ -7,7 +7,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from voxtile.runtime.compiling import untraced
+from voxtile.runtime.compiling import traceable
 from voxtile.sparse.checks import check_same_batch, float_features
 from voxtile.sparse.geometry import Geometry
 from voxtile.sparse.pool import pool_along
@@ -15,7 +15,7 @@ from voxtile.sparse.rulebook.domain import Domain
 from voxtile.sparse.tensor import SparseTensor, check_sparse
 
 
-@untraced
+@traceable
 def sparse_add(*tensors: SparseTensor) -> SparseTensor:
     """The sum, on the sorted union of the sites. Its `dense()` is the sum of theirs."""
     _check_alike(tensors)
@@ -26,7 +26,7 @@ def sparse_add(*tensors: SparseTensor) -> SparseTensor:
     return SparseTensor.on(domain, reduce(operator.add, features))
 
 
-@untraced
+@traceable
 def sparse_cat(*tensors: SparseTensor) -> SparseTensor:
     """The channels side by side, on the sorted union of the sites. A missing site gives zeros."""
     _check_alike(tensors)
@@ -34,7 +34,7 @@ def sparse_cat(*tensors: SparseTensor) -> SparseTensor:
     return SparseTensor.on(domain, torch.cat(features, dim=1))
 
 
-@untraced
+@traceable
 def prune(x: SparseTensor, keep: Tensor) -> SparseTensor:
     """The rows at which the bool mask `keep` is true, in their order."""
     check_sparse("x", x)
@@ -62,7 +62,7 @@ def _check_alike(tensors: Sequence[SparseTensor]) -> None:
 
 
 def _on_union(tensors: Sequence[SparseTensor]) -> tuple[Domain, list[Tensor]]:
-    union = Domain.union([x.domain for x in tensors])
+    union = tensors[0].domain.union(*(x.domain for x in tensors[1:]))
     same_site = Geometry.centred(len(tensors[0].shape), 1, 1)
     return union, [
         pool_along(x.domain.onto(union, same_site, to_fine=False), x.domain, x.features, "sum")

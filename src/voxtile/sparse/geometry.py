@@ -5,13 +5,14 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from voxtile.arguments import PerAxis, integers, per_axis
+from voxtile.runtime.compiling import remembered
 
 Grid = tuple[int, ...]  # the batch size, then the size of each axis
 
@@ -29,7 +30,7 @@ def checked_grid(batch_size: int, shape: Sequence[int]) -> Grid:
     return within_limits(integers("batch_size", [batch_size]) + integers("shape", shape))
 
 
-@lru_cache(maxsize=1024)
+@remembered
 def within_limits(grid: Grid) -> Grid:
     if not 1 <= len(grid) - 1 <= MAX_AXES:
         raise ValueError(f"shape needs 1 to {MAX_AXES} axes, got {grid[1:]}")
@@ -101,28 +102,25 @@ class Geometry(NamedTuple):
         axes = zip(self.stride, self.padding, strict=True)
         return self._replace(padding=tuple(p + shift * (s if to_fine else -1) for s, p in axes))
 
-    def coarse_shape(self, fine: tuple[int, ...]) -> tuple[int, ...]:
-        return _coarse_shape(self, fine)
-
-    def fine_shape(self, coarse: tuple[int, ...], extra: tuple[int, ...]) -> tuple[int, ...]:
-        return _fine_shape(self, coarse, extra)
+    def far_grid(self, grid: Grid, extra: tuple[int, ...] | None = None) -> Grid:
+        """The grid of a convolution or, with its `extra` cells, that of a transposed one."""
+        return _remembered_far_grid(self, grid, extra)
 
 
-@lru_cache(maxsize=1024)
-def _coarse_shape(geometry: Geometry, fine: tuple[int, ...]) -> tuple[int, ...]:
-    axes = zip(fine, *geometry, strict=True)
-    return tuple(max((n + 2 * p - d * (k - 1) - 1) // s + 1, 0) for n, k, s, p, d in axes)
+def far_grid(geometry: Geometry, grid: Grid, extra: Sequence[int] | None) -> Grid:
+    """As the method, for sizes that may be symbolic."""
+    axes = zip(grid[1:], extra or grid[1:], *geometry, strict=True)
+    if extra is None:
+        sizes = [(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, _, k, s, p, d in axes]
+    else:
+        sizes = [(n - 1) * s - 2 * p + d * (k - 1) + 1 + e for n, e, k, s, p, d in axes]
+    return grid[0], *(torch.sym_max(size, 0) for size in sizes)
 
 
-@lru_cache(maxsize=1024)
-def _fine_shape(
-    geometry: Geometry, coarse: tuple[int, ...], extra: tuple[int, ...]
-) -> tuple[int, ...]:
-    axes = zip(coarse, extra, *geometry, strict=True)
-    return tuple(max((n - 1) * s - 2 * p + d * (k - 1) + 1 + e, 0) for n, e, k, s, p, d in axes)
+_remembered_far_grid = remembered(far_grid)
 
 
-@lru_cache(maxsize=1024)
+@remembered
 def _checked_geometry(*values: tuple[int, ...]) -> Geometry:
     geometry = Geometry(*values)
     for name, axes in zip(("kernel_size", "stride", "padding", "dilation"), values, strict=True):
@@ -134,13 +132,13 @@ def _checked_geometry(*values: tuple[int, ...]) -> Geometry:
     return geometry
 
 
-@lru_cache(maxsize=1024)
+@remembered
 def _centred_geometry(kernel: tuple[int, ...], dilation: tuple[int, ...]) -> Geometry:
     geometry = Geometry.of(len(kernel), kernel, 1, 0, dilation)
     if any(k % 2 == 0 for k in kernel):
         raise ValueError(f"a submanifold convolution needs an odd kernel_size, got {kernel}")
     padding = tuple(k // 2 * d for k, d in zip(kernel, dilation, strict=True))
-    return geometry._replace(padding=padding)
+    return Geometry(kernel, geometry.stride, padding, dilation)
 
 
 @dataclass(frozen=True, eq=False)  # there is one of each, so caches need not hash its taps

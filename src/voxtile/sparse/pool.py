@@ -7,19 +7,21 @@ from torch import Tensor
 
 from voxtile.arguments import PerAxis
 from voxtile.epilogue import Epilogue
-from voxtile.runtime.compiling import untraced
+from voxtile.runtime.compiling import traceable
 from voxtile.sparse.channelwise.reduction import PLAIN, Terms, reduce_taps
 from voxtile.sparse.checks import float_features, refuse_second_derivative, step_up
 from voxtile.sparse.geometry import Geometry
 from voxtile.sparse.rulebook.book import Rulebook
 from voxtile.sparse.rulebook.domain import Domain, Step
+from voxtile.sparse.rulebook.sites import Sites
+from voxtile.sparse.rulebook.traced import ROUTE, Route, TracedDomain, domain_of, rows_operator
 from voxtile.sparse.segments import Reduction
 from voxtile.sparse.tensor import SparseTensor
 
 PART_ROWS, MOST_PARTS = 16, 2048  # into which a sample is cut, so that it fills a GPU
 
 
-@untraced
+@traceable
 def sparse_max_pool(
     x: SparseTensor,
     kernel_size: PerAxis,
@@ -36,7 +38,7 @@ def sparse_max_pool(
     return SparseTensor.on(step.domain, pool_along(step, x.domain, x.features, "max"))
 
 
-@untraced
+@traceable
 def sparse_avg_pool(
     x: SparseTensor,
     kernel_size: PerAxis,
@@ -50,7 +52,7 @@ def sparse_avg_pool(
     return SparseTensor.on(step.domain, pool_along(step, x.domain, x.features, "mean"))
 
 
-@untraced
+@traceable
 def sparse_unpool(
     x: SparseTensor,
     kernel_size: PerAxis,
@@ -70,14 +72,22 @@ def sparse_unpool(
     return SparseTensor.on(step.domain, pool_along(step, x.domain, x.features, "mean"))
 
 
-@untraced
+@traceable
 def global_pool(x: SparseTensor, reduce: Reduction = "mean") -> Tensor:
     """The "mean", "sum" or "max" of each sample's rows: [B, C]. An empty sample gives zeros."""
     rows = float_features("x", x)
     if reduce not in ("mean", "sum", "max"):
         raise ValueError(f'reduce must be "mean", "sum" or "max", got {reduce!r}')
-    parts = min(rows.shape[0] // (PART_ROWS * max(x.batch_size, 1)) + 1, MOST_PARTS)
-    return x.domain.sites.samples.reduce(rows, reduce, parts=parts)
+    domain: Any = x.domain
+    if isinstance(domain, TracedDomain):
+        pooled: Tensor = torch.ops.voxtile.pool_samples(rows, domain.handle, reduce)
+        return pooled
+    return _pool_samples(rows, domain.sites, reduce)
+
+
+def _pool_samples(rows: Tensor, sites: Sites, reduction: Reduction) -> Tensor:
+    parts = min(rows.shape[0] // (PART_ROWS * max(sites.grid[0], 1)) + 1, MOST_PARTS)
+    return sites.samples.reduce(rows, reduction, parts=parts)
 
 
 def _windows(
@@ -102,10 +112,13 @@ def pool_along(
     With `relu`, a maximum starts from zero. Unless they `share` it, each site that ties for a
     maximum gets the whole gradient.
     """
+    if isinstance(step.book, Route):
+        out: Tensor = torch.ops.voxtile.pool(rows, *step.book, reduction, relu, share)
+        return out
     rows = start.sites.merge(rows, reduction)
     arguments = step.book, step.to_fine, reduction, relu
     if rows.requires_grad and torch.is_grad_enabled():
-        out: Tensor = _Pool.apply(rows, share, *arguments)
+        out = _Pool.apply(rows, share, *arguments)
         return out
     return _pool(rows, *arguments)
 
@@ -137,3 +150,22 @@ class _Pool(torch.autograd.Function):
                 grad = grad / reduce_taps(torch.ones_like(rows), table, "sum", tied)
         back = ctx.book.gather(grad, not ctx.to_fine)
         return reduce_taps(back.rows, back.table, "sum", terms), *[None] * 5
+
+
+def _pool_routed(rows: Tensor, *arguments: Any) -> Tensor:
+    route = Route(*arguments[:4])
+    return pool_along(route.step(), domain_of(route.near), rows, *arguments[4:])
+
+
+rows_operator(
+    "pool",
+    f"{ROUTE}, str reduction, bool relu, bool share",
+    _pool_routed,
+    lambda rows, *arguments: rows.new_empty(Route(*arguments[:4]).rows, rows.shape[1]),
+)
+rows_operator(
+    "pool_samples",
+    "Tensor handle, str reduction",
+    lambda rows, handle, reduction: _pool_samples(rows, domain_of(handle).sites, reduction),
+    lambda rows, handle, _: rows.new_empty(handle.shape[2], rows.shape[1]),
+)

@@ -1,16 +1,17 @@
 """The sparse tensor: a matrix of features whose rows lie at sites of a grid."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from voxtile.runtime.compiling import untraced
-from voxtile.sparse.geometry import MAX_SITES, Grid, checked_grid, linear_keys, within_limits
+from voxtile.runtime.compiling import is_tracing_sites, traceable, untraced
+from voxtile.sparse.geometry import MAX_SITES, Grid, checked_grid, within_limits
 from voxtile.sparse.rulebook.domain import Domain
 from voxtile.sparse.rulebook.sites import Sites
+from voxtile.sparse.rulebook.traced import TracedDomain, domain_of, rows_operator
 
 
 def check_matrix(name: str, value: Tensor) -> None:
@@ -42,6 +43,8 @@ def checked_domain(coords: Tensor, grid: Grid) -> Domain:
         )
     if rows > MAX_SITES:
         raise ValueError(f"coords has {rows} rows, and the limit is 2**29")
+    if is_tracing_sites():
+        return TracedDomain.at(coords, grid, coords.dtype)
     return Domain.checked(coords, within_limits(grid))
 
 
@@ -53,21 +56,21 @@ class SparseTensor:
     copied, and on a GPU checking them costs one host read.
     """
 
-    __slots__ = ("__weakref__", "_features", "domain")
+    __slots__ = ("__weakref__", "_domain", "_features")
 
-    @untraced
+    @traceable
     def __init__(
         self, features: Tensor, coords: Tensor, shape: Sequence[int], batch_size: int
     ) -> None:
-        self.domain = checked_domain(coords, checked_grid(batch_size, shape))
-        check_features(features, self.domain.sites)
+        self._domain = checked_domain(coords, checked_grid(batch_size, shape))
+        check_features(features, self._domain.sites)
         self._features = features
 
     @staticmethod
     def on(domain: Domain, features: Tensor) -> "SparseTensor":
         """For operators, whose features are known to fit the sites."""
         tensor = object.__new__(SparseTensor)
-        tensor._features, tensor.domain = features, domain
+        tensor._features, tensor._domain = features, domain
         return tensor
 
     @staticmethod
@@ -82,6 +85,25 @@ class SparseTensor:
         return SparseTensor.on(Domain.trusted(coords.int(), grid), features)
 
     @property
+    def domain(self) -> Domain:
+        """In a graph that the compiler traces, a stand-in with the same methods."""
+        domain: Any = self._domain
+        if type(domain) is Domain:
+            if is_tracing_sites():
+                domain = TracedDomain.at(
+                    domain.sites.coords, domain.sites.grid, domain.coords_dtype
+                )
+        elif not is_dynamo_compiling():
+            domain = self._domain = domain.settled()
+        return domain  # type: ignore[no-any-return]
+
+    def __getstate__(self) -> tuple[None, dict[str, Any]]:
+        return None, {"_features": self._features, "domain": self.domain}
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        self._features, self._domain = state[1]["_features"], state[1]["domain"]
+
+    @property
     def features(self) -> Tensor:
         return self._features
 
@@ -92,11 +114,11 @@ class SparseTensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.domain.sites.grid[1:]
+        return self._domain.sites.grid[1:]
 
     @property
     def batch_size(self) -> int:
-        return self.domain.sites.grid[0]
+        return self._domain.sites.grid[0]
 
     @property
     def dtype(self) -> torch.dtype:
@@ -108,8 +130,9 @@ class SparseTensor:
 
     def with_features(self, features: Tensor) -> "SparseTensor":
         """Other features at the same sites. The two tensors share their rulebooks."""
-        check_features(features, self.domain.sites)
-        return SparseTensor.on(self.domain, features)
+        domain = self.domain
+        check_features(features, domain.sites)
+        return SparseTensor.on(domain, features)
 
     def to(self, *args: Any, **kwargs: Any) -> "SparseTensor":
         """As `Tensor.to`. The coordinates follow the features' device."""
@@ -118,15 +141,15 @@ class SparseTensor:
             return SparseTensor.on(self.domain, features)
         return SparseTensor(features, self.coords.to(features.device), self.shape, self.batch_size)
 
-    @untraced
+    @traceable
     def dense(self) -> Tensor:
         """A contiguous [B, C, *shape] tensor, zero away from the sites. Duplicates are summed."""
-        sites = self.domain.sites
-        channels, volume = self._features.shape[1], math.prod(self.shape)
-        dense = self._features.new_zeros(self.batch_size, channels, volume)
-        place = sites.coords[:, 0].long(), linear_keys(sites.coords[:, 1:], self.shape)
-        dense.transpose(1, 2).index_put_(place, sites.merge(self._features), sites.has_duplicates)
-        return dense.view(self.batch_size, channels, *self.shape)
+        domain: Any = self.domain
+        if isinstance(domain, TracedDomain):
+            dense: Tensor = torch.ops.voxtile.dense(self._features, domain.handle)
+        else:
+            dense = domain.sites.dense(self._features)
+        return dense
 
     def __repr__(self) -> str:
         rows, channels = self._features.shape
@@ -139,3 +162,11 @@ class SparseTensor:
 def check_sparse(name: str, value: SparseTensor) -> None:
     if not isinstance(value, SparseTensor):
         raise TypeError(f"{name} must be a SparseTensor, got {type(value).__name__}")
+
+
+rows_operator(
+    "dense",
+    "Tensor handle",
+    lambda rows, handle: domain_of(handle).sites.dense(rows),
+    lambda rows, handle: rows.new_empty(handle.shape[2], rows.shape[1], *handle.shape[3:]),
+)

@@ -35,6 +35,9 @@ def reduce_neighbours(
     scale: tl.tensor,
     shift: tl.tensor,
     residual: tl.tensor,
+    mean: tl.tensor,
+    variance: tl.tensor,
+    eps: tl.float32,
     RELU: tl.constexpr,
     REDUCTION: tl.constexpr,
     TAPS: tl.constexpr,
@@ -76,9 +79,8 @@ def reduce_neighbours(
         total = tl.where(count > 0, total, 0)
     if REDUCTION == "mean":
         total /= tl.maximum(count, 1).to(tl.float32)
-    tiles.store_with_epilogue(
-        out, total, place, used & real[None, :], columns, real, bias, scale, shift, residual, RELU
-    )
+    total = tiles.finish(total, columns, real, bias, scale, shift, mean, variance, eps)
+    tiles.store_finished(out, total, place, used & real[None, :], residual, RELU)
 
 
 class Config(NamedTuple):
@@ -120,6 +122,6 @@ def launch(
     out = rows.new_empty(capacity, width)
     variant.launch(
         ceil_div(capacity, tile_rows) * blocks,
-        (rows, out, table.neighbours, table.masks, capacity, *terms, *epilogue.contiguous()[:4]),
+        (rows, out, table.neighbours, table.masks, capacity, *terms, *epilogue.arguments()),
     )
     return out

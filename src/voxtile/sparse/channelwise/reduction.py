@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from voxtile.dtypes import widened
-from voxtile.epilogue import Epilogue
+from voxtile.epilogue import NO_EPILOGUE, Epilogue
 from voxtile.runtime import device
 from voxtile.sparse.rulebook.sites import Table
 from voxtile.sparse.segments import Reduction, ties
@@ -22,7 +22,7 @@ class Terms(NamedTuple):
     of_sources: Tensor | None = None
 
 
-PLAIN, NO_EPILOGUE = Terms(), Epilogue()
+PLAIN = Terms()
 
 
 def reduce_taps(

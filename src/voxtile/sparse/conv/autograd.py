@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from voxtile.dtypes import widened
-from voxtile.epilogue import Epilogue
+from voxtile.epilogue import NO_EPILOGUE, Epilogue
 from voxtile.gemm.portable import unrounded_product
 from voxtile.gemm.product import product
 from voxtile.runtime import device
 from voxtile.sparse.channelwise.reduction import Terms, reduce_taps
 from voxtile.sparse.checks import refuse_second_derivative
 from voxtile.sparse.conv import portable
+from voxtile.sparse.conv.operands import WeightView, weight_view
 from voxtile.sparse.rulebook.book import Gather, Rulebook
 
 
@@ -21,16 +22,18 @@ def _gather(rows: Tensor, book: Rulebook, to_fine: bool, groups: int) -> Gather 
     return rows if book.is_pointwise and groups == 1 else book.gather(rows, to_fine)
 
 
-def _multiply(gather: Gather | Tensor, weight: Tensor, epilogue: Epilogue) -> Tensor:
-    """`weight` is [groups, outputs, taps, inputs]."""
+def _multiply(
+    gather: Gather | Tensor, weight: Tensor, view: WeightView, epilogue: Epilogue
+) -> Tensor:
     if not isinstance(gather, Gather):
-        return product(gather, weight.squeeze(0, 2).mT, epilogue.contiguous(), sparse=True)
-    groups, outputs, taps, inputs = weight.shape
-    if groups > 1 and outputs == inputs == 1:
-        return _depthwise(gather, weight.view(groups, taps), epilogue)
+        matrix = weight.view(view.stored[0], -1)
+        matrix = matrix if view.is_transposed else matrix.mT
+        return product(gather, matrix, epilogue.contiguous(), sparse=True)
+    if view.is_depthwise:
+        return _depthwise(gather, weight.view(view.groups, -1), epilogue)
     on_chip = gather.table.has_kernels(weight.dtype)
     path = device.kernels("sparse.conv.gather_kernel") if on_chip else portable
-    out: Tensor = path.gather_multiply(*gather, weight, epilogue)
+    out: Tensor = path.gather_multiply(*gather, weight, view, epilogue)
     return out
 
 
@@ -45,15 +48,55 @@ def _depthwise(gather: Gather, weight: Tensor, epilogue: Epilogue) -> Tensor:
     return reduce_taps(rows, table, "sum", terms, epilogue)
 
 
-def _flat(weight: Tensor, groups: int, dtype: torch.dtype) -> Tensor:
-    shape = weight.shape
-    if weight.dtype != dtype:
-        weight = weight.to(dtype)
-    return weight.contiguous().view(groups, shape[0] // groups, -1, shape[-1])
+def _cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    return (weight if weight.dtype == dtype else weight.to(dtype)).contiguous()
 
 
-def _column_sums(values: Tensor) -> Tensor:
+def column_sums(values: Tensor) -> Tensor:
     return values.sum(0, dtype=widened(values.dtype))
+
+
+def gradients(
+    grad: Tensor,
+    rows: Tensor | None,
+    weight: Tensor,
+    channels: int,
+    book: Rulebook,
+    to_fine: bool,
+    for_rows: bool,
+    weight_dtype: torch.dtype,
+) -> tuple[Tensor | None, Tensor | None]:
+    """Those of rows with `channels` channels and, if the rows are given, of the weight."""
+    grad, view = grad.contiguous(), weight_view(weight.shape, channels, True)
+    grad_rows = None
+    back: Any = None
+    if for_rows or to_fine:
+        back = _gather(grad, book, not to_fine, view.groups)
+    if for_rows:
+        grad_rows = _multiply(back, _cast(weight, grad.dtype), view, NO_EPILOGUE)
+    if rows is None:
+        return grad_rows, None
+    if book.is_pointwise and view.groups == 1:
+        return grad_rows, unrounded_product(grad.mT, rows).to(weight_dtype).view(view.stored)
+    # The weight gradient pairs every coarse row with the merged fine rows.
+    table, pair = (
+        book.to_coarse,
+        (back.rows, rows) if to_fine else (grad, book.gather(rows, False).rows),
+    )
+    path = (
+        device.kernels("sparse.conv.weight_kernel") if table.has_kernels(grad.dtype) else portable
+    )
+    grad_weight = path.weight_gradient(*pair, table, not to_fine, view.groups, weight_dtype)
+    return grad_rows, grad_weight.view(view.stored)
+
+
+def product_along(
+    rows: Tensor, weight: Tensor, book: Rulebook, to_fine: bool, epilogue: Epilogue
+) -> Tensor:
+    """`convolve`, without gradients."""
+    view = weight_view(weight.shape, rows.shape[1], False)
+    gather = _gather(rows, book, to_fine, view.groups)
+    return _multiply(gather, _cast(weight, rows.dtype), view, epilogue)
 
 
 class _Convolution(torch.autograd.Function):
@@ -63,49 +106,29 @@ class _Convolution(torch.autograd.Function):
     def forward(
         ctx: Any, rows: Tensor, weight: Tensor, book: Rulebook, to_fine: bool, *parts: Any
     ) -> Tensor:
-        epilogue, groups = Epilogue(*parts), rows.shape[1] // weight.shape[-1]
-        gather, flat = _gather(rows, book, to_fine, groups), _flat(weight, groups, rows.dtype)
-        out = _multiply(gather, flat, epilogue)
-        ctx.book, ctx.to_fine, ctx.is_plain = book, to_fine, gather is rows
-        ctx.weight_shape, ctx.weight_dtype = weight.shape, weight.dtype
-        # The weight gradient pairs every coarse row with the merged fine rows.
-        merged = gather.rows if isinstance(gather, Gather) and not to_fine else rows
-        paired = merged if ctx.needs_input_grad[1] else None
-        ctx.save_for_backward(paired, flat, epilogue.scale, out if epilogue.relu else None)
+        epilogue, cast = Epilogue(*parts), _cast(weight, rows.dtype)
+        out = product_along(rows, cast, book, to_fine, epilogue)
+        ctx.book, ctx.to_fine, ctx.channels, ctx.dtype = book, to_fine, rows.shape[1], weight.dtype
+        paired = rows if ctx.needs_input_grad[1] else None
+        ctx.save_for_backward(paired, cast, epilogue.scale, out if epilogue.relu else None)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("sparse convolution")
         rows, weight, scale, activated = ctx.saved_tensors
-        for_rows, for_weight, _, _, for_bias, _, for_shift, for_residual, _ = ctx.needs_input_grad
+        for_rows, _, _, _, for_bias, _, for_shift, for_residual, *_ = ctx.needs_input_grad
         if activated is not None:
             grad = torch.ops.aten.threshold_backward(grad, activated, 0)
         grad_residual = grad if for_residual else None
-        grad_shift = _column_sums(grad) if for_shift else None
+        grad_shift = column_sums(grad) if for_shift else None
         if scale is not None:
             grad = (grad * scale).to(grad.dtype)
-        grad_bias = _column_sums(grad) if for_bias else None
-
-        grad, groups = grad.contiguous(), weight.shape[0]
-        grad_rows = grad_weight = None
-        back: Any = None
-        if for_rows or ctx.to_fine:
-            back = _gather(grad, ctx.book, not ctx.to_fine, groups)
-        if for_rows:
-            grad_rows = _multiply(back, weight.transpose(1, 3), Epilogue())
-        if for_weight and ctx.is_plain:
-            grad_weight = unrounded_product(grad.mT, rows).to(ctx.weight_dtype)
-        elif for_weight:
-            table, merged = ctx.book.to_coarse, back.rows if ctx.to_fine else grad
-            on_chip = table.has_kernels(grad.dtype)
-            path = device.kernels("sparse.conv.weight_kernel") if on_chip else portable
-            grad_weight = path.weight_gradient(
-                merged, rows, table, not ctx.to_fine, groups, ctx.weight_dtype
-            )
-        if grad_weight is not None:
-            grad_weight = grad_weight.view(ctx.weight_shape)
-        return grad_rows, grad_weight, None, None, grad_bias, None, grad_shift, grad_residual, None
+        grad_bias = column_sums(grad) if for_bias else None
+        grads = gradients(
+            grad, rows, weight, ctx.channels, ctx.book, ctx.to_fine, for_rows, ctx.dtype
+        )
+        return *grads, None, None, grad_bias, None, grad_shift, grad_residual, *[None] * 4
 
 
 def convolve(
@@ -114,14 +137,15 @@ def convolve(
     """Carry `rows` through `weight` [outputs, *kernel, inputs / groups] to the other sites."""
     is_tracked = torch.is_grad_enabled() and (
         weight.requires_grad
-        or any(t is not None and t.requires_grad for t in (rows, *epilogue[:4]))
+        or any(t is not None and t.requires_grad for t in (rows, *epilogue[:6]))
     )
     if not is_tracked:
-        groups = rows.shape[1] // weight.shape[-1]
-        gather = _gather(rows, book, to_fine, groups)
-        return _multiply(gather, _flat(weight, groups, rows.dtype), epilogue)
-    if epilogue.scale is not None and epilogue.scale.requires_grad:
-        # The scale's gradient needs the unscaled product, which a fused kernel never stores.
+        return product_along(rows, weight, book, to_fine, epilogue)
+    scale = epilogue.scale
+    if not (
+        epilogue.mean is epilogue.variance is None and (scale is None or not scale.requires_grad)
+    ):
+        # These gradients need the unscaled product, which a fused kernel never stores.
         unscaled = convolve(rows, weight, book, to_fine, Epilogue(epilogue.bias))
         return epilogue._replace(bias=None).apply(unscaled).to(rows.dtype)
     out: Tensor = _Convolution.apply(rows, weight, book, to_fine, *epilogue)

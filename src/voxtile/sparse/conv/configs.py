@@ -12,7 +12,8 @@ from voxtile.sparse.rulebook.tiled import TILE_ROWS
 
 # In half-precision multiplications, counted as if every tap were occupied. Packing a row into tiles
 # takes about as long as the first, and the host needs about as long as the second to start a sort.
-PACKING_WORK, SORTING_WORK = 2**18, 2**36
+PACKING_WORK, SORTING_WORK = 2**18, 2**35
+PACKED_BYTES = 64  # of each row in a step that takes several taps
 MOST_DIAGONAL = 128  # the side of the squares whose diagonals are a depthwise weight gradient
 INDEX_MEMORY = 6144  # bytes of shared memory left for row indices and barriers
 
@@ -63,6 +64,12 @@ def gather_config(chip: Chip, size: int, precision: str, inputs: int, outputs: i
         columns = 64
     warps = 8 if columns >= (256 if hopper else 128) else 4
     return GatherConfig(columns, depth, warps, stages)
+
+
+def packed_taps(depth: int, size: int, taps: int) -> int:
+    """The taps in a step. Narrow inputs need several, and take more if all `taps` are followed."""
+    most = PACKED_BYTES // (depth * size)
+    return max(ceil_div(LEAST_SIDE, depth), min(most, power_of_two(taps) // 4))
 
 
 def row_work(size: int, multiplications: int) -> int:

@@ -91,6 +91,9 @@ def weigh_wide_rows(
     scale: tl.tensor,
     shift: tl.tensor,
     residual: tl.tensor,
+    mean: tl.tensor,
+    variance: tl.tensor,
+    eps: tl.float32,
     IDENTITY_TAP: tl.constexpr,
     ROWS: tl.constexpr,
     MOST: tl.constexpr,
@@ -124,9 +127,8 @@ def weigh_wide_rows(
                 if count % MOST == rest:
                     total, left = _add_taps(total, operands, sources, first, left, rest, WIDTH)
         offsets = row.to(tl.int64) * WIDTH + columns[None, :]
-        tiles.store_with_epilogue(
-            out, total, offsets, None, columns, None, bias, scale, shift, residual, RELU
-        )
+        total = tiles.finish(total, columns, None, bias, scale, shift, mean, variance, eps)
+        tiles.store_finished(out, total, offsets, None, residual, RELU)
 
 
 @Kernel
@@ -142,6 +144,9 @@ def weigh_tiles(
     scale: tl.tensor,
     shift: tl.tensor,
     residual: tl.tensor,
+    mean: tl.tensor,
+    variance: tl.tensor,
+    eps: tl.float32,
     TILE_ROWS: tl.constexpr,
     ROWS: tl.constexpr,
     RELU: tl.constexpr,
@@ -170,7 +175,8 @@ def weigh_tiles(
             )
             mask = (source >= 0) & real[None, :]
             total += _term(*operands, source, tap, WIDTH, mask, real[None, :])
-    tiles.store_rows(out, total, targets, columns, real, bias, scale, shift, residual, RELU, WIDTH)
+    total = tiles.finish(total, columns, real, bias, scale, shift, mean, variance, eps)
+    tiles.store_rows(out, total, targets, columns, real, residual, RELU, WIDTH)
 
 
 def is_wide(rows: Tensor) -> bool:
@@ -212,7 +218,7 @@ def weigh(
     by_tap, programs = weight.new_empty(taps, width), ceil_div(taps * width, TURNED.value)
     turn_weight(programs, weight, by_tap, MIRROR=mirror, TAPS=taps, WIDTH=width, num_warps=8)
     shared = {"RELU": epilogue.relu, "TAPS": taps, "WIDTH": width}
-    out, parts = rows.new_empty(capacity, width), epilogue.contiguous()[:4]
+    out, parts = rows.new_empty(capacity, width), epilogue.arguments()
     if is_wide(rows):
         variant, blocks = _wide_plan(rows.itemsize, table.identity_tap, **shared)
         programs = ceil_div(capacity, WIDE_ROWS) * blocks

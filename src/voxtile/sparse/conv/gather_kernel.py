@@ -1,7 +1,10 @@
 """The gather-multiply kernel: every convolution's forward pass and input gradient."""
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
+from typing import NamedTuple
 
+import torch
 import triton.language as tl
 from torch import Tensor
 
@@ -11,7 +14,7 @@ from voxtile.runtime import device
 from voxtile.runtime.indexing import LEAST_SIDE, VECTOR_BYTES, ceil_div
 from voxtile.runtime.launch import Kernel, Variant
 from voxtile.sparse.conv import configs
-from voxtile.sparse.conv.operands import aligned
+from voxtile.sparse.conv.operands import WeightView, aligned, aligned_channels
 from voxtile.sparse.rulebook.tiled import TILE_ROWS, TiledTable
 
 SPLIT_BLOCK = 32
@@ -59,6 +62,9 @@ def gather_tiles(
     scale: tl.tensor,
     shift: tl.tensor,
     residual: tl.tensor,
+    mean: tl.tensor,
+    variance: tl.tensor,
+    eps: tl.float32,
     RELU: tl.constexpr,
     MIRROR: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -139,90 +145,95 @@ def gather_tiles(
 
     real = tiles.within(columns, OUTPUTS, COLUMNS)
     columns += group * OUTPUTS
-    tiles.store_rows(
-        out, total, targets, columns, real, bias, scale, shift, residual, RELU, GROUPS * OUTPUTS
-    )
+    total = tiles.finish(total, columns, real, bias, scale, shift, mean, variance, eps)
+    tiles.store_rows(out, total, targets, columns, real, residual, RELU, GROUPS * OUTPUTS)
 
 
-def _layout(shape: tuple[int, ...], strides: tuple[int, ...]) -> dict[str, int]:
+def _constants(weight: Tensor) -> dict[str, int]:
     axes = "GROUP", "OUTPUT", "TAP", "INPUT"
     names = [f"{axis}S" for axis in axes] + [f"{axis}_STRIDE" for axis in axes]
-    return dict(zip(names, (*shape, *strides), strict=True))
+    return dict(zip(names, (*weight.shape, *weight.stride()), strict=True))
 
 
-@cache
-def _split_plan(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[Variant, int]:
+class _Plan(NamedTuple):
+    variant: Variant
+    blocks: int  # programs for each tile of rows
+    row_work: int  # with every tap
+    is_narrow: bool  # so that following every tap costs less than packing tiles
+    aligns: bool
+    preparation: tuple[Callable[[Tensor], Tensor], ...]  # of a weight that cannot serve as it lies
+
+
+def _split(weight: Tensor, variant: Variant, shape: torch.Size) -> Tensor:
     groups, outputs, taps, inputs = shape
+    parts = weight.new_empty(groups, outputs, taps, 2, inputs)
     programs = groups * ceil_div(outputs, SPLIT_BLOCK) * taps * ceil_div(inputs, SPLIT_BLOCK)
-    return split_weight.bind(**_layout(shape, strides), BLOCK=SPLIT_BLOCK), programs
-
-
-def _split(weight: Tensor) -> Tensor:
-    """A view of the weight's high parts. Each row of low parts lies just after its high parts."""
-    shape = weight.shape
-    parts = weight.new_empty(*shape[:3], 2, shape[3])
-    variant, programs = _split_plan(shape, weight.stride())
     variant.launch(programs, (weight, parts))
-    return parts.select(3, 0)
+    return parts
 
 
 @cache
 def _plan(
-    chip: device.Chip,
-    size: int,
-    precision: str,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-    mirror: bool,
-    relu: bool,
-) -> tuple[Variant, int, int]:
-    """The kernel, its programs for each tile of rows, and the work of a row with every tap."""
-    groups, outputs, taps, inputs = shape
+    chip: device.Chip, size: int, precision: str, view: WeightView, mirror: bool, relu: bool
+) -> _Plan:
+    layout = view.of(torch.empty(view.stored, device="meta"))
+    groups, outputs, taps, given_inputs = layout.shape
+    inputs = aligned_channels(given_inputs, size)
+    steps: list[Callable[[Tensor], Tensor]] = []
+    copies = inputs != given_inputs or layout.stride(2) * size % VECTOR_BYTES
+    # TF32 instructions cannot read a transposed operand.
+    if copies or (precision == "tf32" and view.is_transposed):
+        steps = [view.of, aligned]
+        layout = layout.new_empty(groups, outputs, taps, inputs)
+    if precision == "split":
+        splitter = split_weight.bind(**_constants(layout), BLOCK=SPLIT_BLOCK)
+        steps.append(partial(_split, variant=splitter, shape=layout.shape))
+        layout = layout.new_empty(groups, outputs, taps, 2, inputs).select(3, 0)
     config = configs.gather_config(chip, size, precision, inputs, outputs)
+    is_narrow = groups == 1 and inputs < LEAST_SIDE
     variant = gather_tiles.bind(
-        RELU=relu,
         MIRROR=mirror,
-        **_layout(shape, strides),
+        RELU=relu,
+        **_constants(layout),
         PRECISION=precision,
         ROWS=TILE_ROWS,
         COLUMNS=config.columns,
         DEPTH=config.depth,
-        PACK=ceil_div(LEAST_SIDE, config.depth),
+        PACK=configs.packed_taps(config.depth, size, taps if is_narrow else 1),
         num_warps=config.warps,
         num_stages=config.stages,
     )
     blocks = groups * ceil_div(outputs, config.columns)
-    return variant, blocks, configs.row_work(size, taps * inputs * blocks * config.columns)
+    row_work = configs.row_work(size, taps * inputs * blocks * config.columns)
+    return _Plan(variant, blocks, row_work, is_narrow, inputs != given_inputs, tuple(steps))
 
 
-def _sources(table: TiledTable, row_work: int) -> tuple[Tensor | None, ...]:
+def _sources(table: TiledTable, plan: _Plan) -> tuple[Tensor | None, ...]:
     """A table that layers do not share is prepared only as far as one product repays."""
-    if not table.is_shared and row_work <= configs.PACKING_WORK:
+    if plan.is_narrow or (not table.is_shared and plan.row_work <= configs.PACKING_WORK):
         return None, None, table.neighbours, table.row_count
-    is_sorted = table.is_shared or row_work * table.capacity > configs.SORTING_WORK
+    is_sorted = table.is_shared or plan.row_work * table.capacity > configs.SORTING_WORK
     return table.tiles if is_sorted else table.plain_tiles
 
 
 def gather_multiply(
-    rows: Tensor, table: TiledTable, mirror: bool, weight: Tensor, epilogue: Epilogue
+    rows: Tensor,
+    table: TiledTable,
+    mirror: bool,
+    weight: Tensor,
+    view: WeightView,
+    epilogue: Epilogue,
 ) -> Tensor:
-    """As the portable `gather_multiply`. `weight` is contiguous, or a contiguous one transposed."""
-    groups, outputs, _, inputs = weight.shape
-    rows, size = aligned(rows, groups), rows.itemsize
-    precision = device.precision(table.chip, rows.dtype)
-    if groups * inputs != rows.shape[1] or weight.stride(2) * size % VECTOR_BYTES:
-        weight = aligned(weight)
-    if precision == "split":
-        weight = _split(weight)
-    elif precision == "tf32":  # TF32 instructions cannot read a transposed operand
-        weight = weight.contiguous()
-    variant, blocks, row_work = _plan(
-        table.chip, size, precision, weight.shape, weight.stride(), mirror, epilogue.relu
-    )
-    sources = _sources(table, row_work)
-    out = rows.new_empty(table.capacity, groups * outputs)
-    variant.launch(
-        ceil_div(table.capacity, TILE_ROWS) * blocks,
-        (rows, weight, out, *sources, *epilogue.contiguous()[:4]),
+    """As the portable `gather_multiply`."""
+    chip, dtype, capacity = table.chip, rows.dtype, table.capacity
+    plan = _plan(chip, dtype.itemsize, device.precision(chip, dtype), view, mirror, epilogue.relu)
+    rows = aligned(rows, view.groups) if plan.aligns else rows.contiguous()
+    for step in plan.preparation:
+        weight = step(weight)
+    sources = _sources(table, plan)
+    out = rows.new_empty(capacity, view.outputs)
+    plan.variant.launch(
+        ceil_div(capacity, TILE_ROWS) * plan.blocks,
+        (rows, weight, out, *sources, *epilogue.arguments()),
     )
     return out

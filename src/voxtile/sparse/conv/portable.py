@@ -8,6 +8,7 @@ from torch import Tensor
 
 from voxtile.dtypes import widened
 from voxtile.epilogue import Epilogue
+from voxtile.sparse.conv.operands import WeightView
 from voxtile.sparse.rulebook.sites import Table
 
 CPU_CHUNK = 2**19  # elements of a chunk of rows, which then stays in cache between its three passes
@@ -55,11 +56,11 @@ def _linear(rows: Tensor, picks: Tensor, matrices: Tensor) -> Tensor:
 
 
 def gather_multiply(
-    rows: Tensor, table: Table, mirror: bool, weight: Tensor, epilogue: Epilogue
+    rows: Tensor, table: Table, mirror: bool, weight: Tensor, view: WeightView, epilogue: Epilogue
 ) -> Tensor:
     """Row r of the result sums weight[g, :, t] @ rows[table[r, t]] over taps t, in each group g."""
-    dtype, rows, outputs = rows.dtype, _widened(rows), weight.shape[0] * weight.shape[1]
-    matrices = weight.unbind(2)[:: -1 if mirror else 1]
+    dtype, rows, outputs = rows.dtype, _widened(rows), view.outputs
+    matrices = view.of(weight).unbind(2)[:: -1 if mirror else 1]
     size = _chunk_rows(rows, outputs)
     with torch.autocast(rows.device.type, enabled=False):
         if table.identity_tap is None:

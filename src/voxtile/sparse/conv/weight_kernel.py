@@ -118,7 +118,7 @@ def multiply_pairs(
             out_rows = (group * OUTPUTS + outputs) * TAPS + tap
         out_rows = tl.where(tiles.within(outputs, OUTPUTS, OUTPUT_TILE), out_rows, -1)
         real = tiles.within(columns, INPUTS, INPUT_TILE)
-        tiles.store_rows(out, sums, out_rows, columns, real, None, None, None, None, False, INPUTS)
+        tiles.store_rows(out, sums, out_rows, columns, real, None, False, INPUTS)
 
 
 @Kernel

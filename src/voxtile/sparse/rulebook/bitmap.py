@@ -39,6 +39,11 @@ class Layout(NamedTuple):
         return self.top + self.room * (self.levels - 1)
 
     @property
+    def cells(self) -> int:
+        """Of the largest grid that it can hold."""
+        return self.top << 6 * self.levels
+
+    @property
     def size(self) -> int:
         return self.words + ceil_div(self.words + self.words // BLOCK.value, 2)
 

@@ -1,9 +1,8 @@
 """A set of sites together with the rulebooks found on it, by geometry."""
 
-from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -13,6 +12,8 @@ from voxtile.sparse.geometry import MAX_SITES, Geometry, Grid, tap_rule, within_
 from voxtile.sparse.rulebook.book import Rulebook, SubmanifoldRulebook
 from voxtile.sparse.rulebook.portable import SortedSites
 from voxtile.sparse.rulebook.sites import Sites, Table
+
+_BY_COORDS: "WeakValueDictionary[int, Domain]" = WeakValueDictionary()
 
 
 def _sites(coords: Tensor, grid: Grid) -> Sites:
@@ -43,6 +44,7 @@ class Domain:
         self.coords_dtype = coords_dtype
         self._submanifold: dict[Geometry, Rulebook] = {}
         self._reached: dict[tuple[Geometry, Grid, bool], Step] = {}
+        _BY_COORDS[id(sites.coords)] = self
 
     @cached_property
     def _given(self) -> "WeakKeyDictionary[Domain, dict[Geometry, Rulebook]]":
@@ -56,19 +58,24 @@ class Domain:
         return Domain(sites, coords.dtype)
 
     @staticmethod
-    def trusted(coords: Tensor, grid: Grid) -> "Domain":
+    def trusted(coords: Tensor, grid: Grid, coords_dtype: torch.dtype = torch.int32) -> "Domain":
         """From our own int32 coordinates, which are distinct, grouped by sample and in the grid."""
-        return Domain(_sites(coords.contiguous(), grid), torch.int32)
+        return Domain(_sites(coords.contiguous(), grid), coords_dtype)
 
     @staticmethod
-    def union(domains: Sequence["Domain"]) -> "Domain":
+    def owning(coords: Tensor) -> "Domain | None":
+        """The domain whose private coordinates these are, as they enter a compiled graph."""
+        return _BY_COORDS.get(id(coords))
+
+    def union(self, *others: "Domain") -> "Domain":
         """The sorted sites that any of several sets on one grid holds."""
-        grid, rows = domains[0].sites.grid, sum(each.sites.rows for each in domains)
+        domains = self, *others
+        grid, rows = self.sites.grid, sum(each.sites.rows for each in domains)
         if rows > MAX_SITES:
             raise ValueError(f"the tensors have {rows} rows in all, and the limit is 2**29")
         joined = _sites(torch.cat([each.sites.coords for each in domains]), grid)
         same_site = tap_rule(Geometry.centred(len(grid) - 1, 1, 1), False)
-        return Domain(joined.reach(same_site, grid), domains[0].coords_dtype)
+        return Domain(joined.reach(same_site, grid), self.coords_dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Domain.checked, (self.sites.coords.to(self.coords_dtype), self.sites.grid)
@@ -91,13 +98,15 @@ class Domain:
 
     def coarser(self, geometry: Geometry) -> "Step":
         """To the sites that a convolution reaches from these."""
-        batch_size, shape = self.sites.grid[0], self.sites.grid[1:]
-        return self.reach(geometry, (batch_size, *geometry.coarse_shape(shape)), to_fine=False)
+        return self.reach(geometry, geometry.far_grid(self.sites.grid), to_fine=False)
 
     def finer(self, geometry: Geometry, extra: tuple[int, ...]) -> "Step":
         """To the sites that a transposed convolution reaches from these."""
-        batch_size, shape = self.sites.grid[0], self.sites.grid[1:]
-        return self.reach(geometry, (batch_size, *geometry.fine_shape(shape, extra)), to_fine=True)
+        return self.reach(geometry, geometry.far_grid(self.sites.grid, extra), to_fine=True)
+
+    def is_coarser(self, fine: "Domain", geometry: Geometry) -> bool:
+        """Whether a convolution of `fine` gives this grid."""
+        return geometry.far_grid(fine.sites.grid) == self.sites.grid
 
     def reach(self, geometry: Geometry, grid: Grid, to_fine: bool) -> "Step":
         """To the sites of `grid` that these reach."""
@@ -112,6 +121,9 @@ class Domain:
 
     def onto(self, far: "Domain", geometry: Geometry, to_fine: bool) -> "Step":
         """To given sites."""
+        known = self._reached.get((geometry, far.sites.grid, to_fine))
+        if known is not None and known.domain is far:
+            return known
         known = far._reached.get((geometry, self.sites.grid, not to_fine))
         if known is not None and known.domain is self:
             return Step(known.book, far, to_fine)

@@ -62,7 +62,8 @@ def enter_rows(
     if copy is not None:
         for axis in tl.static_range(1 + AXES):
             place = row * (1 + AXES) + axis
-            tl.store(copy + place, tl.load(coords + place, used).to(tl.int32), used)
+            # A captured graph runs on before the host learns of a stray site.
+            tl.store(copy + place, tl.load(coords + place, inside, other=0).to(tl.int32), used)
         sample, follows = coords + row * (1 + AXES), used & (row > 0)
         falls = follows & (tl.load(sample, follows) < tl.load(sample - (1 + AXES), follows))
         tl.store(header + UNGROUPED, 1, tl.max(falls.to(tl.int32)) > 0)

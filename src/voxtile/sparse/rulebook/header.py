@@ -38,6 +38,11 @@ def write_header(
 _WRITE = write_header.bind(SWEEP=SWEEP)
 
 
+def fields_of(count: int, grid: Grid) -> list[int]:
+    """A new header, as the kernel writes it."""
+    return [count, count, 0, 0, -1, *grid, *[1] * (1 + MAX_AXES - len(grid))]
+
+
 def new_header(count: int, grid: Grid, lookup: Tensor, size: int = 0, empty: int = 0) -> Tensor:
     """The same launch fills the first `size` elements of the int64 `lookup` with `empty`."""
     header, unused = lookup.new_empty(FIELDS), (1,) * (1 + MAX_AXES - len(grid))

@@ -2,6 +2,7 @@
 
 from functools import cached_property
 from math import prod
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -17,6 +18,8 @@ from voxtile.sparse.rulebook.tiled import TiledTable
 
 
 class DeviceSites(Sites):
+    table_type = TiledTable
+
     def __init__(self, coords: Tensor, grid: Grid, chip: Chip) -> None:
         super().__init__(coords, grid)
         self.chip = chip
@@ -28,39 +31,47 @@ class DeviceSites(Sites):
     @cached_property
     def _lookup(self) -> tuple[Tensor, int, int, int]:
         """A bitmap and its layout, or a hash table and its slots, with no levels."""
+        return self._enter(self.coords, None)
+
+    def _new_header(self, count: int, grid: Grid, lookup: Tensor, size: int, empty: int) -> Tensor:
+        return new_header(count, grid, lookup, size, empty)
+
+    def _enter(self, coords: Tensor, copy: Tensor | None) -> tuple[Tensor, int, int, int]:
         slots, size = hashing.sizes(self.rows, 4)
-        table = self.coords.new_full((size,), -1, dtype=torch.int64)
-        enter(self.coords, None, self.header, table, slots)
+        table = coords.new_empty(size, dtype=torch.int64)
+        self.header = self._new_header(self.rows, self.grid, table, size, -1)
+        enter(coords, copy, self.header, table, slots)
         return table, slots, 0, 0
 
     def _copy_and_inspect(self, coords: Tensor) -> Inspection:
-        slots, size = hashing.sizes(self.rows, 4)
-        table = coords.new_empty(size, dtype=torch.int64)
-        self.header = new_header(self.rows, self.grid, table, size, -1)
-        self._lookup = table, slots, 0, 0
-        enter(coords.contiguous(), self.coords, self.header, table, slots)
+        self._lookup = self._enter(coords.contiguous(), self.coords)
         _, first_outside, duplicates, ungrouped, *_ = self.header.tolist()
         return Inspection(first_outside, bool(duplicates), not ungrouped)
 
-    def _reach(self, rule: TapRule, grid: Grid, most: int) -> "DeviceSites":
-        layout = bitmap.Layout.of(prod(grid), most)
+    def _layout(self, grid: Grid, most: int) -> bitmap.Layout:
+        return bitmap.Layout.of(prod(grid), most)
+
+    def _counted(self, header: Tensor, grid: Grid) -> Self:
+        """A set with room for the sites that `header` counts."""
+        coords = self.coords.new_empty(header.tolist()[COUNT.value], len(grid))
+        return type(self)(coords, grid, self.chip)
+
+    def _reach(self, rule: TapRule, grid: Grid, most: int) -> Self:
+        layout = self._layout(grid, most)
         lookup = self.header.new_empty(layout.size)
-        header = new_header(0, grid, lookup, layout.words, 0)
+        header = self._new_header(0, grid, lookup, layout.words, 0)
         plan = following.entering(rule, self.device)
         programs = plan.programs(self.rows)
         shared = self.coords, self.header, header, plan.rule, lookup, *layout
         for level in range(layout.levels):
             plan.variant.launch(programs, (*shared, level, None))
             bitmap.rank(lookup, layout, level, header)
-        coords = self.coords.new_empty(header.tolist()[COUNT.value], len(grid))
-        plan.variant.launch(programs, (*shared, 0, coords))
-        far = DeviceSites(coords, grid, self.chip)
+        far = self._counted(header, grid)
+        plan.variant.launch(programs, (*shared, 0, far.coords))
         far.header, far._lookup = header, (lookup, *layout)
         return far
 
-    def table(
-        self, targets: "DeviceSites", rule: TapRule, identity_tap: int | None = None
-    ) -> TiledTable:
+    def table(self, targets: Self, rule: TapRule, identity_tap: int | None = None) -> TiledTable:
         capacity, taps, lookup = targets.rows, len(rule.shifts), self._lookup
         neighbours = self.coords.new_empty(capacity, taps)
         masks = self.coords.new_empty(ceil_div(taps, 32), capacity)
@@ -69,4 +80,6 @@ class DeviceSites(Sites):
         plan.variant.launch(
             plan.programs(capacity), (*places, *lookup, neighbours, masks, capacity)
         )
-        return TiledTable(neighbours, identity_tap, masks, rule.geometry, targets.header, self.chip)
+        return self.table_type(
+            neighbours, identity_tap, masks, rule.geometry, targets.header, self.chip
+        )

@@ -9,80 +9,85 @@ Gray codes, so adjacent groups differ in one bit. On the benchmark scenes, tiles
 from functools import cache
 
 import torch
+import torch.nn.functional as F
 import triton.language as tl
 from torch import Tensor
 
-from voxtile.runtime.indexing import ceil_div
 from voxtile.runtime.launch import Kernel
-from voxtile.sparse.geometry import Geometry
+from voxtile.sparse.geometry import MAX_AXES, Geometry
+from voxtile.sparse.rulebook import sorting
+from voxtile.sparse.rulebook.sorting import BITS, BLOCK
 
-# With fewer rows, a key's upper half fills tiles about as well, and sorts in half the passes.
-WHOLE_KEY_ROWS = 2**17
-KEY_ROWS = 256
+# With fewer rows, a key's first digit fills tiles within 3% as well as the whole key.
+TWO_DIGIT_ROWS = 160_000
+SIDES = tl.constexpr(2 * MAX_AXES)
 
 
 @Kernel
 def order_keys(
     masks: tl.tensor,
-    sides: tl.tensor,
     capacity: tl.int32,
-    keys: tl.tensor,
-    upper_halves: tl.tensor,
-    SIDES: tl.constexpr,
-    TAPS: tl.constexpr,
-    ROWS: tl.constexpr,
+    taps: tl.int32,
+    sides: tl.tensor,
+    side_count: tl.int32,
+    previous: tl.tensor,
+    has_previous: tl.int32,
+    digit: tl.int32,
+    scratch: tl.tensor,
 ) -> None:
-    WORDS: tl.constexpr = (TAPS + 31) // 32
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    """Sort each block by one digit of the keys. One binary serves every geometry."""
+    row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     used = row < capacity
-    box = tl.zeros((ROWS,), tl.int32)
-    words = masks + row
-    for word in range(WORDS):
-        mask = tl.load(words, used, other=0)
-        words += capacity
+    if has_previous:
+        row = tl.load(previous + row, used)
+    box = tl.zeros((BLOCK,), tl.int32)
+    for word in range(tl.cdiv(taps, 32)):
+        mask = tl.load(masks + capacity.to(tl.int64) * word + row, used, other=0)
         for side in tl.static_range(SIDES):
             box |= ((mask & tl.load(sides + word * SIDES + side)) != 0).to(tl.int32) << side
 
-    key = box << (32 - SIDES)
-    place = tl.full((ROWS,), 1 << (31 - SIDES), tl.int32)  # the next tap's bit, while any are left
-    words = masks + row
-    for word in range(WORDS):
-        mask = tl.load(words, used, other=0)
-        words += capacity
-        off_centre, outside = 0, tl.zeros((ROWS,), tl.int32)
+    key = box * (BLOCK * BLOCK) >> side_count
+    # The next tap's bit, while any are left.
+    place = tl.zeros((BLOCK,), tl.int32) + (BLOCK * BLOCK // 2) >> side_count
+    for word in range(tl.cdiv(taps, 32)):
+        mask = tl.load(masks + capacity.to(tl.int64) * word + row, used, other=0)
+        off_centre, outside = 0, tl.zeros((BLOCK,), tl.int32)
         for side in tl.static_range(SIDES):
-            taps = tl.load(sides + word * SIDES + side)
-            off_centre |= taps
-            outside |= tl.where((box >> side & 1) == 0, taps, 0)
+            on_side = tl.load(sides + word * SIDES + side)
+            off_centre |= on_side
+            outside |= tl.where((box >> side & 1) == 0, on_side, 0)
         inside = off_centre & ~outside
-        for bit in tl.static_range(min(TAPS, 32)):
-            key |= place * ((mask & inside) >> bit & 1)
+        mask &= inside
+        for bit in range(tl.minimum(taps - 32 * word, 32)):
+            key |= place * (mask >> bit & 1)
             place >>= inside >> bit & 1
 
-    rank = key.to(tl.uint32)
     for power in tl.static_range(5):
-        rank ^= rank >> (1 << power)
-    tl.store(keys + row, rank.to(tl.int32), used)
-    tl.store(upper_halves + row, (rank >> 16).to(tl.int16), used)
+        key ^= key >> (1 << power)
+    sorting.sort_block((key >> (1 - digit) * BITS) % BLOCK, used, scratch)
+
+
+_ORDER = order_keys.bind(num_warps=16)
 
 
 @cache
 def _sides(geometry: Geometry, device: torch.device) -> Tensor:
-    """Masks of the taps before and after the middle of each axis: int32 [words, 2 * axes]."""
+    """Masks of the taps before and after the middle of each axis: int32 [words, SIDES]."""
     offsets = (2 * torch.tensor(geometry.tap_indices()) + 1 - torch.tensor(geometry.kernel)).flip(1)
     on_side = torch.stack([offsets < 0, offsets > 0], dim=2).flatten(1).long()
     bits = on_side << torch.arange(geometry.taps)[:, None] % 32
-    return torch.stack([word.sum(0) for word in bits.split(32)]).int().to(device)
+    words = torch.stack([word.sum(0) for word in bits.split(32)])
+    return F.pad(words, (0, SIDES.value - words.shape[1])).int().to(device)
 
 
 def sort_rows(masks: Tensor, geometry: Geometry) -> Tensor:
     capacity, sides = masks.shape[1], _sides(geometry, masks.device)
-    keys, upper_halves = masks.new_empty(capacity), masks.new_empty(capacity, dtype=torch.int16)
-    order_keys(
-        ceil_div(capacity, KEY_ROWS),
-        *(masks, sides, capacity, keys, upper_halves),
-        SIDES=sides.shape[1],
-        TAPS=geometry.taps,
-        ROWS=KEY_ROWS,
-    )
-    return torch.argsort(upper_halves if capacity < WHOLE_KEY_ROWS else keys, stable=True)
+    keyed = masks, capacity, geometry.taps, sides, 2 * len(geometry.kernel)
+    scratch, blocks = sorting.new_scratch(masks, capacity)
+    order = None
+    if capacity >= TWO_DIGIT_ROWS:
+        _ORDER.launch(blocks, (*keyed, masks, 0, 1, scratch))
+        order = sorting.finish_pass(scratch, capacity, None)
+    previous = (masks, 0) if order is None else (order, 1)
+    _ORDER.launch(blocks, (*keyed, *previous, 0, scratch))
+    return sorting.finish_pass(scratch, capacity, order)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from voxtile.runtime.device import Chip
-from voxtile.sparse.geometry import MAX_SITES, Geometry, Grid, TapRule, tap_rule
+from voxtile.sparse.geometry import MAX_SITES, Geometry, Grid, TapRule, linear_keys, tap_rule
 from voxtile.sparse.segments import Reduction, Segments
 
 
@@ -108,6 +108,21 @@ class Sites(ABC):
     def samples(self) -> Segments:
         """Rows grouped by sample."""
         return Segments.of(self.coords[:, 0], self.grid[0], self.is_grouped)
+
+    def first_where_unused(self, values: Tensor) -> Tensor:
+        """With the first row in place of each that a buffer has beyond its sites."""
+        return values
+
+    def dense(self, values: Tensor) -> Tensor:
+        """[B, C, *shape], zero away from the sites."""
+        return self._scattered(self.coords, self.merge(values))
+
+    def _scattered(self, coords: Tensor, values: Tensor) -> Tensor:
+        (batch_size, *shape), channels = self.grid, values.shape[1]
+        dense = values.new_zeros(batch_size, channels, math.prod(shape))
+        place = coords[:, 0].long(), linear_keys(coords[:, 1:], self.grid[1:])
+        dense.transpose(1, 2).index_put_(place, values, self.has_duplicates)
+        return dense.view(batch_size, channels, *shape)
 
     def merge(self, values: Tensor, reduction: Reduction = "sum") -> Tensor:
         """Each site's rows reduced into its lowest row, and zero in its other rows."""

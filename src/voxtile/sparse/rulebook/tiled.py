@@ -20,7 +20,7 @@ MOST_TAP_LANES = 32
 RANKED_TILES = 8  # for each program
 RANK_WINDOW = 1024  # tiles are ranked only against those near them, which keeps the work linear
 
-_SORTED: set[tuple[Geometry, torch.device]] = set()
+_SORTED: set[torch.device] = set()
 
 
 class Tiles(NamedTuple):
@@ -84,6 +84,9 @@ def rank_tiles(
     tl.store(schedule + 2 * place + 1, length, tile < tiles)
 
 
+_RANK = rank_tiles.bind(TILES=RANKED_TILES, WINDOW=RANK_WINDOW)
+
+
 @cache
 def _packing(taps: int) -> Variant:
     lanes = min(power_of_two(taps), MOST_TAP_LANES)
@@ -125,19 +128,17 @@ class TiledTable(Table):
     @cached_property
     def plain_tiles(self) -> Tiles:
         """With the rows as they come, which saves a sort and leaves the tiles less full."""
-        if (self._geometry, self.masks.device) not in _SORTED:
+        if self.masks.device not in _SORTED:
             _ = self.tiles  # compiles the sort now, and not when a larger input comes
         return self._pack(None)
 
     @cached_property
     def tiles(self) -> Tiles:
-        _SORTED.add((self._geometry, self.masks.device))
+        if self.taps > 1 and self.capacity:
+            _SORTED.add(self.masks.device)
         tiles = self._pack(self._order)
         count, schedule = tiles.schedule.shape[0], torch.empty_like(tiles.schedule)
-        programs = ceil_div(count, RANKED_TILES)
-        rank_tiles(
-            programs, tiles.schedule, count, schedule, TILES=RANKED_TILES, WINDOW=RANK_WINDOW
-        )
+        _RANK.launch(ceil_div(count, RANKED_TILES), (tiles.schedule, count, schedule))
         return Tiles(schedule, *tiles[1:])
 
     def _pack(self, order: Tensor | None) -> Tiles:
@@ -145,8 +146,8 @@ class TiledTable(Table):
         tiles = Tiles(
             new(count, 2), new(count, taps), new(count, taps, TILE_ROWS), new(count, TILE_ROWS)
         )
-        # Any int64 pointer stands in for a missing order, so that both cases share one binary.
-        ordering = (self.row_count, 0) if order is None else (order, self.capacity)
+        # Any int32 pointer stands in for a missing order, so that both cases share one binary.
+        ordering = (self.masks, 0) if order is None else (order, self.capacity)
         _packing(taps).launch(count, (self.neighbours, *ordering, self.row_count, *tiles))
         return tiles
 

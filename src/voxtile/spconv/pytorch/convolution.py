@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable
+from typing import Unpack
 
 import torch
 import torch.nn.functional as F
@@ -10,16 +11,16 @@ from torch import Tensor, nn
 from voxtile.arguments import PerAxis, per_axis
 from voxtile.dtypes import FLOATS
 from voxtile.epilogue import Epilogue
-from voxtile.gemm.ops import multiply
 from voxtile.nn.conv import checked_weight_shape, initialise
+from voxtile.nn.fusion import takes_fused
 from voxtile.runtime.compiling import untraced
 from voxtile.sparse.checks import check_floats
-from voxtile.sparse.conv.ops import checked_kernel, convolve_along
+from voxtile.sparse.conv.ops import Fused, checked_kernel, convolve_along, multiply_rows
 from voxtile.sparse.tensor import check_features
 from voxtile.spconv.core import ConvAlgo
 from voxtile.spconv.errors import Misuse
 from voxtile.spconv.pytorch.core import SparseConvTensor, check_tensor, locate
-from voxtile.spconv.pytorch.ops import transposed_shape
+from voxtile.spconv.pytorch.ops import extra_cells, get_deconv_output_size
 from voxtile.spconv.pytorch.windows import Windowed
 from voxtile.spconv.tensorview import Activation
 
@@ -79,37 +80,50 @@ class SparseConvolution(Windowed):
     def reset_parameters(self) -> None:
         initialise(self.weight, self.bias)
 
+    @takes_fused
     @untraced
     def forward(
-        self, input: SparseConvTensor, add_input: SparseConvTensor | None = None
+        self,
+        input: SparseConvTensor,
+        add_input: SparseConvTensor | None = None,
+        **fused: Unpack[Fused],
     ) -> SparseConvTensor:
+        """`fused` comes last, after the layer's own residual and activation."""
         check_tensor(input)
         rows, weight, bias = input._features, self.weight, self.bias
         shape = rows.shape
         if len(shape) != 2 or shape[1] != self.in_channels:
             raise Misuse(f"the layer takes features [N, {self.in_channels}], got {tuple(shape)}")
+        is_activated = self.act_type is not NO_ACTIVATION
+        if fused and (is_activated or add_input is not None):
+            out = self.forward(input, add_input)
+            out._features = Epilogue(**fused).apply(out._features).to(out._features.dtype)
+            return out
         if self.conv1x1:
-            out = self._pointwise(input, weight, bias)
+            out = self._pointwise(input, weight, Epilogue(bias, **fused))
         else:
             if rows.dtype not in FLOATS:
                 check_floats("features", rows)
             kernel = checked_kernel(rows, len(input.spatial_shape), weight, self.groups)
-            residual = None if add_input is None else add_input._features
+            if add_input is not None:
+                fused = {"residual": add_input._features}
             run = self._inverse if self.inverse else self._windows
-            out = run(input, kernel, weight, Epilogue(bias, None, None, residual))
-        if self.act_type is not NO_ACTIVATION:
+            out = run(input, kernel, weight, Epilogue(bias, **fused))
+        if is_activated:
             out._features = self._activated(out._features)
         return out
 
     def _pointwise(
-        self, input: SparseConvTensor, weight: Tensor, bias: Tensor | None
+        self, input: SparseConvTensor, weight: Tensor, epilogue: Epilogue
     ) -> SparseConvTensor:
         """spconv reads this weight's memory as [Ci, Co], whatever its shape says."""
         matrix = weight.reshape(self.in_channels, self.out_channels)
-        out = input.replace_feature(multiply(input._features, matrix, bias, None, True))
+        out = input.replace_feature(multiply_rows(input._features, matrix, epilogue))
         if self.transposed:
-            sizes = tuple(out.spatial_shape), tuple(self.output_padding)
-            out.spatial_shape = list(transposed_shape(self._geometry(self.kernel_size), *sizes))
+            window = self.kernel_size, self.stride, self.padding, self.dilation
+            out.spatial_shape = get_deconv_output_size(
+                out.spatial_shape, *window, self.output_padding
+            )
         return out
 
     def _windows(
@@ -123,10 +137,9 @@ class SparseConvolution(Windowed):
         if self.subm:
             step = located.domain.submanifold(geometry)
         elif self.transposed:
-            shape = transposed_shape(geometry, located.grid[1:], tuple(self.output_padding))
-            step = located.reach(geometry, shape, True)
+            step = located.reach(geometry, extra_cells(geometry, self.output_padding))
         else:
-            step = located.reach(geometry, geometry.coarse_shape(located.grid[1:]), False)
+            step = located.reach(geometry)
         features = convolve_along(step, input._features, weight, epilogue)
         return self._output(input, features, located, step, geometry)
 

@@ -58,6 +58,16 @@ class SparseConvTensor:
         if grid is not None:
             self.grid = grid
 
+    @staticmethod
+    def on(placement: Placement, features: Tensor) -> "SparseConvTensor":
+        """At located sites, whose indices nobody needs to see yet."""
+        assert placement.located is not None
+        batch_size, *shape = placement.located.grid
+        stand_in = torch.empty(0, 1 + len(shape), dtype=torch.int32, device=features.device)
+        x = SparseConvTensor(features, stand_in, [0] * len(shape), 1)
+        x._placement, x.batch_size, x.spatial_shape = placement, batch_size, shape
+        return x
+
     @classmethod
     def from_dense(cls, x: Tensor) -> Self:
         """The sites of a [B, *shape, C] tensor at which any channel is not zero, sorted."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from voxtile.nn.fusion import NORMS, RELUS, is_convolution, run_fused
 from voxtile.spconv.pytorch.core import SparseConvTensor
 
 
@@ -46,11 +47,17 @@ class SparseSequential(SparseModule):
         self.add_module(str(len(self)) if name is None else name, module)
 
     def forward(self, input: Any) -> Any:
-        for module in self:
-            if isinstance(input, SparseConvTensor) and not is_spconv_module(module):
-                input = input.replace_feature(module(input.features))
+        modules, place = list(self), 0
+        while place < len(modules):
+            module = modules[place]
+            if is_convolution(module) and (
+                fused := run_fused(modules, place, (input,), SparseConvTensor.replace_feature)
+            ):
+                input, place, _ = fused
+            elif isinstance(input, SparseConvTensor) and not is_spconv_module(module):
+                input, place = input.replace_feature(module(input.features)), place + 1
             else:
-                input = module(input)
+                input, place = module(input), place + 1
         return input
 
 
@@ -75,6 +82,10 @@ class SparseReLU(_OnFeatures, nn.ReLU):
 
 class SparseIdentity(_OnFeatures, nn.Identity):
     pass
+
+
+NORMS.add(SparseBatchNorm)
+RELUS.add(SparseReLU)
 
 
 class ToDense(SparseModule):

@@ -1,7 +1,6 @@
 """Output sizes."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 
 from voxtile.arguments import integers
 from voxtile.sparse.geometry import Geometry
@@ -16,7 +15,7 @@ def get_conv_output_size(
     input_size: Sizes, kernel_size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes
 ) -> list[int]:
     geometry = Geometry.of(len(input_size), kernel_size, stride, padding, dilation)
-    return list(geometry.coarse_shape(integers("input_size", input_size)))
+    return list(geometry.far_grid((1, *integers("input_size", input_size)))[1:])
 
 
 def get_deconv_output_size(
@@ -28,13 +27,11 @@ def get_deconv_output_size(
     output_padding: Sizes,
 ) -> list[int]:
     geometry = Geometry.of(len(input_size), kernel_size, stride, padding, dilation)
-    sizes = integers("input_size", input_size), integers("output_padding", output_padding)
-    return list(transposed_shape(geometry, *sizes))
+    extra = extra_cells(geometry, integers("output_padding", output_padding))
+    return list(geometry.far_grid((1, *integers("input_size", input_size)), extra)[1:])
 
 
-@lru_cache(maxsize=1024)
-def transposed_shape(
-    geometry: Geometry, shape: tuple[int, ...], extra: tuple[int, ...]
-) -> tuple[int, ...]:
-    """spconv leaves the dilation out of this size, which crops dilated results."""
-    return geometry._replace(dilation=(1,) * len(shape)).fine_shape(shape, extra)
+def extra_cells(geometry: Geometry, output_padding: Sizes) -> tuple[int, ...]:
+    """spconv leaves the dilation out of a transposed size, which crops dilated results."""
+    axes = zip(output_padding, geometry.kernel, geometry.dilation, strict=True)
+    return tuple([extra - (d - 1) * (k - 1) for extra, k, d in axes])

@@ -10,6 +10,7 @@ from voxtile.runtime.compiling import untraced
 from voxtile.sparse.geometry import Geometry, Grid
 from voxtile.sparse.rulebook.domain import Domain, Step
 from voxtile.sparse.rulebook.sites import OutsideGrid
+from voxtile.sparse.rulebook.traced import TracedDomain
 from voxtile.sparse.tensor import checked_domain
 
 MARGIN = 1024  # cells beyond the grid within which a site still meets others
@@ -35,10 +36,19 @@ class Located:
             return Located(indices.clone(), grid, _enlarged(indices, grid), MARGIN)
         return Located(domain.sites.coords, grid, domain)
 
-    def reach(self, geometry: Geometry, shape: tuple[int, ...], to_fine: bool) -> Step:
+    def reach(self, geometry: Geometry, extra: tuple[int, ...] | None = None) -> Step:
+        """To the sites of a convolution or, with its `extra` cells, of a transposed one."""
         if self.shift:
-            geometry = geometry.from_shifted(self.shift, to_fine)
-        return self.domain.reach(geometry, self.grid[:1] + shape, to_fine)
+            grid, to_fine = geometry.far_grid(self.grid, extra), extra is not None
+            return self.domain.reach(geometry.from_shifted(self.shift, to_fine), grid, to_fine)
+        if extra is None:
+            return self.domain.coarser(geometry)
+        return self.domain.finer(geometry, extra)
+
+    def matches(self, indices: Tensor) -> bool:
+        if isinstance(self.domain, TracedDomain):  # `capture` sees to it that every edit counts
+            return indices._version == 0
+        return indices.device == self.coords.device and torch.equal(indices, self.coords)
 
 
 def _enlarged(indices: Tensor, grid: Grid) -> Domain:
@@ -89,9 +99,7 @@ class Placement:
 
     def locate(self, grid: Grid) -> Located:
         known, shown = self.located, self.shown
-        if known is not None and known.grid == grid:
-            coords = known.coords
-            if shown is None or (shown.device == coords.device and torch.equal(shown, coords)):
-                return known
+        if known is not None and known.grid == grid and (shown is None or known.matches(shown)):
+            return known
         self.located = located = Located.of(self.indices, tuple(map(int, grid)))
         return located

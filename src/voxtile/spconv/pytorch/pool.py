@@ -45,7 +45,7 @@ class _Pool(Windowed):
         if len(input.spatial_shape) != self.ndim:
             raise ValueError(f"the pool has {self.ndim} axes, but input has {input.spatial_shape}")
         geometry = self._geometry(self.kernel_size)
-        step = located.reach(geometry, geometry.coarse_shape(located.grid[1:]), False)
+        step = located.reach(geometry)
         # spconv's maximum starts from zero, and gives each tie the whole gradient.
         from_zero = self.reduction == "max"
         features = pool_along(step, located.domain, rows, self.reduction, from_zero, share=False)

@@ -16,7 +16,7 @@ from voxtile.spconv.pytorch.modules import SparseModule
 
 def _aligned_features(tensors: Sequence[SparseConvTensor]) -> list[Tensor]:
     sizes = [(len(x.features), x.batch_size, *x.spatial_shape) for x in tensors]
-    if len(set(sizes)) != 1:
+    if not sizes or any(each != sizes[0] for each in sizes):
         raise Misuse(f"the tensors must agree in rows, batch_size and spatial_shape, got {sizes}")
     return [x.features for x in tensors]
 
