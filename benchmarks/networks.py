@@ -71,13 +71,13 @@ def peer():
 
 def build(case, library):
     """The model and its tensor class. Both of spconv's interfaces get the same weights."""
-    torch.manual_seed(0)
-    if library is vt:
-        model = NATIVE[case.network]()
-    else:
-        model = getattr(networks(library), case.network)()
-        torch.manual_seed(0)
-        model.load_state_dict(getattr(networks(ours), case.network)().state_dict())
+    with torch.device("cuda"):
+        make = NATIVE[case.network] if library is vt else getattr(networks(library), case.network)
+        model = make()
+        if library is not vt:
+            torch.manual_seed(0)
+            model.load_state_dict(getattr(networks(ours), case.network)().state_dict())
+    model.optimiser = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
     kind = vt.SparseTensor if library is vt else library.SparseConvTensor
     return model.to("cuda", case.dtype).train(case.trains), kind
 
@@ -95,7 +95,7 @@ def run(case, model, x):
         out = model(x)
     if case.trains:
         out.features.backward(torch.full_like(out.features, 1e-3))
-        model.zero_grad()
+        model.optimiser.zero_grad()
     return out
 
 
@@ -156,7 +156,7 @@ def table(path):
 
 def sizes(path):
     for case in SIZES:
-        compare(path, case, 20 if case.scene.endswith("of 2000") else 5)
+        compare(path, case, 10 if case.scene.endswith("of 2000") else 5)
         torch.cuda.empty_cache()
 
 
@@ -194,7 +194,7 @@ def learning(path):
     curves = []
     for library in peer(), ours:
         (model, kind), scaler, losses = build(case, library), torch.amp.GradScaler(), []
-        optimiser = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
+        optimiser = model.optimiser
         torch.manual_seed(1)
         for _ in range(200):
             kept = coords[torch.rand(len(coords), device="cuda") < 0.8]

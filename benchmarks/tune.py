@@ -54,14 +54,14 @@ def steps(path, case, most_rows=None):
     rows = random(len(coords), inputs)
     table = vt.rulebook(vt.SparseTensor(rows, coords, *grid), 3, submanifold=True).to_coarse
     shape = table.chip, rows.itemsize, device.precision(table.chip, rows.dtype), inputs, outputs
+    view = weight_view((outputs, table.taps, inputs), inputs, False)
     if product == "weight":
         chooser, chosen = "pair_config", configs.pair_config(*shape, table.taps, 1)
-        operands = random(len(rows), outputs), rows, table, True, 1, rows.dtype
+        operands = random(len(rows), outputs), rows, table, True, view, rows.dtype
         run = partial(weight_kernel.weight_gradient, *operands)
     else:
         chooser, chosen = "gather_config", configs.gather_config(*shape)
         weight = random(outputs, table.taps, inputs)
-        view = weight_view(weight.shape, inputs, False)
         run = partial(gather_kernel.gather_multiply, rows, table, False, weight, view, Epilogue())
 
     def step(config):

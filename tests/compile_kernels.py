@@ -19,6 +19,8 @@ from voxtile.gemm import product, routes
 from voxtile.models.blocks import ResidualBlock
 from voxtile.runtime import device
 from voxtile.runtime.launch import Variant
+from voxtile.sparse.conv.gather_kernel import gather_multiply
+from voxtile.sparse.conv.operands import weight_view
 
 CHIPS = {
     "sm_80": device.Chip("sm_80", 166912, 108),
@@ -55,7 +57,8 @@ def compile_instead_of_launching(chip):
     compiled = []
 
     def launch(variant, programs, arguments):
-        compiled.append((variant.kernel.name, variant.constants, variant.compile(arguments)))
+        for each in variant, *variant.siblings:
+            compiled.append((each.kernel.name, each.constants, each.compile(arguments)))
         if variant.kernel.name == "write_header":  # the host reads this: no fault, and some rows
             arguments[0].zero_()[:2] = max(arguments[1], 1)
         if variant.kernel.name == "count_runs":
@@ -113,12 +116,21 @@ def exercise(rows, widths):
 def exercise_networks(rows):
     """Fused norms, in training and in evaluation, and the check of a captured buffer."""
     for dtype in torch.float16, torch.float32:
-        block = ResidualBlock(16, 96).to(dtype)
+        block = ResidualBlock(16, 96, bias=True).to(dtype)
         out = block(sites(rows, 3).to(dtype)).features
         out.backward(out.detach())
         with torch.no_grad():
             block.eval()(sites(rows, 3).to(dtype))
     empty_if_overflowed(1, torch.zeros(1, dtype=torch.int64), rows, num_warps=1)
+
+
+def exercise_fixed():
+    """In a captured graph, the kernel depends on the capacity."""
+    weight = torch.zeros(256, 27, 128, dtype=torch.float16)
+    for tiles in 1, 40, 80, 190:
+        table = vt.rulebook(sites(128 * tiles, 3), 3, submanifold=True).to_coarse
+        table.is_fixed, view = True, weight_view(weight.shape, 128, False)
+        gather_multiply(weight[:, 0], table, False, weight, view, Epilogue())
 
 
 def exercise_sorting(rows):
@@ -217,6 +229,7 @@ if __name__ == "__main__":
         exercise_dense(frames, side)
     later = {name for name, _, binary in compiled if binary.hash not in first}
     exercise_tiles()
+    exercise_fixed()
     torch.backends.cuda.matmul.allow_tf32 = True
     vt.nn.MLP(64, 64, 64)(torch.zeros(100_000, 64))
     exercise(200, WIDTHS[-2:-1])

@@ -317,6 +317,7 @@ def test_changes_to_the_model_and_to_autocast_are_followed(graphs):
         (2, lambda: setattr(model.first.bias, "data", model.first.bias + 1)),
         (3, lambda: setattr(model, "second", vt.nn.Linear(16, 3, device=graphs.device).eval())),
         (4, lambda: model.first.register_forward_hook(lambda _, __, y: y.to(torch.float32))),
+        (5, lambda: setattr(model, "function", torch.tanh)),
     ]:
         change()
         assert_same(captured(x), model(x))

@@ -15,6 +15,7 @@ from oracle import (
 )
 
 import voxtile as vt
+from voxtile.runtime import device as devices
 
 HALVES = torch.float16, torch.bfloat16
 
@@ -211,3 +212,17 @@ def test_autocast(backend, half, half_features):
     assert (trained.dtype, weight.grad.dtype) == (half, torch.float32)
     assert_near(trained, values.detach() + bias.cpu(), half)
     assert_near(weight.grad, torch.autograd.grad(values.sum(), twin)[0], half)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("kind", ["submanifold", "strided"])
+def test_every_size_of_program(kernels, monkeypatch, kind, dtype):
+    from voxtile.sparse.conv import configs, gather_kernel
+
+    chip, layer = devices.kernel_chip(kernels.device), Layer(kind, (200,), (3,), (1,), (1,), (1,))
+    form = chip, dtype.itemsize, devices.precision(chip, dtype), 128, 256
+    monkeypatch.setattr(gather_kernel, "_plan", gather_kernel._plan.__wrapped__)
+    for _, config in configs.gather_configs(*form, is_fixed=True):
+        monkeypatch.setattr(configs, "gather_configs", lambda *_, config=config: [(99, config)])
+        check_backend(layer, kernels, dtype, 128, 256, count=140)
+        assert kernels.constants["gather_tiles"]["COLUMNS"] == config.columns

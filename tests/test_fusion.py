@@ -214,6 +214,7 @@ def test_blocks_fuse_their_residual(kernels, monkeypatch, training, outputs):
     block = randomised(ResidualBlock(16, outputs)).to(kernels.device).train(training)
     x, oracle = scan(16, kernels.device, rows=40), copy.deepcopy(block).double()
     body, shortcut = (one_by_one(part, x.to(torch.float64)) for part in oracle.children())
+    copy.deepcopy(block)(x)  # its rulebooks do add
     with monkeypatch.context() as patch:
         forbid(patch, "batch_norm", "relu")
         patch.setattr(torch.Tensor, "__add__", lambda *_: pytest.fail("not fused"))

@@ -24,10 +24,18 @@ class Epilogue(NamedTuple):
         """Whether it is no more than a bias and a ReLU."""
         return self.scale is self.shift is self.residual is self.mean is self.variance is None
 
-    def arguments(self) -> list[Any]:
+    def arguments(self) -> tuple[Any, ...]:
         """As kernels take it. ReLU is one of their constants."""
-        tensors = [part if part is None else part.contiguous() for part in self[:6]]
-        return [*tensors, float(self.eps)]
+        bias, scale, shift, residual, mean, variance, eps, _ = self
+        return (
+            bias if bias is None else bias.contiguous(),
+            scale if scale is None else scale.contiguous(),
+            shift if shift is None else shift.contiguous(),
+            residual if residual is None else residual.contiguous(),
+            mean if mean is None else mean.contiguous(),
+            variance if variance is None else variance.contiguous(),
+            float(eps),
+        )
 
     def contiguous(self) -> "Epilogue":
         fields: list[Any] = [*self.arguments(), self.relu]

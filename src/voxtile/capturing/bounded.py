@@ -34,6 +34,7 @@ def empty_if_overflowed(header: tl.tensor, capacity: tl.int32) -> None:
 
 
 class _BranchedTable(TiledTable):
+    is_fixed = True
     branch: cuda.Branch
 
     @cached_property

@@ -17,9 +17,9 @@ def _absorbed(
     epilogue: Epilogue, product: Value, call: Call, uses: Counter[Value]
 ) -> Epilogue | None:
     """The epilogue that also does `call` to the product, if there is one."""
-    is_first = call.args[0] is product
     if epilogue.relu or call.kwargs or any(uses[each] for each in call.outputs[1:] if each):
         return None
+    is_first = call.args[0] is product
     if call.function in _RELUS:
         return epilogue._replace(relu=True)
     if call.function is aten.native_batch_norm.default and is_first and epilogue.only_biases:

@@ -18,7 +18,7 @@ from voxtile.capturing.sizes import SizeWatcher, WatchedSize
 from voxtile.capturing.tape import Call, CaptureError, Value
 from voxtile.epilogue import Epilogue
 from voxtile.sparse.conv import operator as convolution
-from voxtile.sparse.conv.ops import multiply_rows
+from voxtile.sparse.conv.running import multiply_rows
 from voxtile.sparse.geometry import Geometry, Grid
 from voxtile.sparse.rulebook.domain import Domain
 from voxtile.sparse.rulebook.traced import TracedDomain, domain_of, geometry_of, handle_of
@@ -44,11 +44,8 @@ class RecordedDomain(TracedDomain):
     ) -> None:
         super().__init__(handle, dtype, origin)
         self._recorder = recorder
-        batch_size, *shape = (
-            WatchedSize(size, partial(recorder.pinned.add, axis))
-            for axis, size in enumerate(handle.shape[2:])
-        )
-        self._grid: Any = recorder.__dict__.setdefault("batch_size", batch_size), *shape
+        shape = (recorder.watched(axis, size) for axis, size in enumerate(handle.shape[3:], 1))
+        self._grid: Any = recorder.batch_size, *shape
 
     @property
     def grid(self) -> Grid:
@@ -75,9 +72,14 @@ class Recorder(TorchDispatchMode):
         self.levels = [Level(Value(None), domain.sites.rows)]
         self.domains = [domain]
         self.pinned: set[int] = set()  # axes of the grid that the result depends on
+        self.batch_size = self.watched(0, domain.sites.grid[0])  # shared by all levels
         self.features = Value(0, (features.dtype, *features.shape[1:]))
+        self._numbers: list[Tensor] = []
         self._device, self._refusal = features.device, ""
         self._values = WeakIdKeyDictionary({features: self.features})
+
+    def watched(self, axis: int, size: int) -> WatchedSize:
+        return WatchedSize(size, partial(self.pinned.add, axis))
 
     def start(self) -> RecordedDomain:
         handle = handle_of(self.domains[0])
@@ -123,7 +125,11 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is torch.ops.aten.lift_fresh.default and args[0].dim() == 0 and args[0].is_cpu:
+            self._numbers.append(args[0])  # as in `rows[:, 0] = 1`
+            return args[0]
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+        tensors = [each for each in tensors if not any(each is number for number in self._numbers)]
         arguments, name = rowwise.named(func, args, kwargs), rowwise.name_of(func)
         edited = [
             arguments[each.name]
@@ -162,7 +168,9 @@ class Recorder(TorchDispatchMode):
     ) -> None:
         name, tags = rowwise.name_of(func), func.tags
         if name == "index":  # only a mask makes its size depend on data
-            tags = tags if any(each.dtype == torch.bool for each in tensors[1:]) else []
+            tags = (
+                tags if any(each.dtype in (torch.bool, torch.uint8) for each in tensors[1:]) else []
+            )
         if torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags:
             self.refuse(f"reads a tensor's data on the host, in {name}")
         if func.namespace == "voxtile" and name in ("union", "picked"):

@@ -15,6 +15,7 @@ from voxtile.capturing.tape import Call, Value, play, without_unused
 from voxtile.sparse.geometry import Grid, within_limits
 from voxtile.sparse.rulebook.domain import Domain
 from voxtile.sparse.rulebook.traced import handle_of
+from voxtile.sparse.tensor import checked_domain
 
 
 class Output(NamedTuple):
@@ -74,7 +75,7 @@ def _watch(model: Callable[[Any], Any], example: Sparse) -> tuple[Recorder, Any,
     coords, grid, coords_dtype = interfaces.contents(example)
     # spconv's tensors may have sites outside the grid. Such scans do not run in the graph.
     inside = ((coords >= 0) & (coords < coords.new_tensor(grid))).all(1)
-    domain = Domain.checked(coords[inside].to(coords_dtype), within_limits(grid))
+    domain = checked_domain(coords[inside].to(coords_dtype), grid)
     features = example.features[inside]
     own = features.clone()
     recorder = Recorder(domain, own)

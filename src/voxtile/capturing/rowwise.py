@@ -17,7 +17,7 @@ ELEMENTWISE = {
 ALONG_AXES = {
     *("_softmax", "_log_softmax", "cumsum", "cumprod", "sort", "topk", "glu", "flip", "roll"),
     *("cat", "stack", "select", "slice", "split", "split_with_sizes", "unbind"),
-    *("squeeze", "unsqueeze", "transpose", "gather", "index_select"),
+    *("squeeze", "unsqueeze", "transpose", "index_select"),
     *("sum", "mean", "prod", "amax", "amin", "max", "min", "argmax", "argmin", "any", "all"),
     *("var", "std", "var_mean", "std_mean", "logsumexp", "linalg_vector_norm"),
 }

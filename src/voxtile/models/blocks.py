@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from voxtile.nn import Sequential, SparseModule, SubmanifoldConv
+from voxtile.nn.containers import run_in_order
 from voxtile.nn.fusion import is_unobserved
 from voxtile.sparse.tensor import SparseTensor
 
@@ -34,7 +35,8 @@ class ResidualBlock(SparseModule):
 
     def forward(self, x: SparseTensor) -> SparseTensor:
         body, shortcut = self.body, self.shortcut
-        if not is_unobserved(body, Sequential):
+        if not (is_unobserved(body, Sequential) and is_unobserved(shortcut, Sequential)):
             return x.with_features(torch.relu_(body(x).features + shortcut(x).features))
-        out: SparseTensor = body.forward(x, residual=shortcut(x).features, relu=True)
+        residual = (shortcut.forward(x) if len(shortcut) else x).features
+        out: SparseTensor = run_in_order([*body], x, (), residual, relu=True)
         return out

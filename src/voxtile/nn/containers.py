@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from voxtile.epilogue import Epilogue
-from voxtile.nn.fusion import is_convolution, run_fused
+from voxtile.nn.fusion import is_convolution, is_unobserved, run_fused
 
 
 class SparseModule(nn.Module):
@@ -25,10 +25,6 @@ class Sequential(SparseModule, nn.Sequential):
         return run_in_order(list(self._modules.values()), x, more, residual, relu)
 
 
-def _with_features(x: Any, features: Tensor) -> Any:
-    return features if isinstance(x, Tensor) else x.with_features(features)
-
-
 def run_in_order(
     modules: list[Any],
     x: Any,
@@ -40,11 +36,13 @@ def run_in_order(
     while place < len(modules):
         module = modules[place]
         if is_convolution(module) and (
-            fused := run_fused(modules, place, (x, *more), _with_features, residual, relu)
+            fused := run_fused(modules, place, (x, *more), residual, relu)
         ):
             x, place, is_finished = fused
             if is_finished:
                 return x
+        elif not more and is_unobserved(module, Sequential):  # its call would keep its input alive
+            modules = [*modules[:place], *module._modules.values(), *modules[place + 1 :]]
         elif isinstance(module, SparseModule) or isinstance(x, Tensor):
             x, place = module(x, *more), place + 1
         else:
@@ -52,5 +50,5 @@ def run_in_order(
         more = ()
     if residual is None and not relu:
         return x
-    rows = x if isinstance(x, Tensor) else x.features
-    return _with_features(x, Epilogue(residual=residual, relu=relu).apply(rows))
+    ending = Epilogue(residual=residual, relu=relu)
+    return ending.apply(x) if isinstance(x, Tensor) else x.with_features(ending.apply(x.features))

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from voxtile.arguments import PerAxis, per_axis
+from voxtile.epilogue import Epilogue
 from voxtile.nn.containers import SparseModule
-from voxtile.nn.fusion import takes_fused
-from voxtile.sparse.conv import ops
+from voxtile.nn.fusion import fusable, parameter
+from voxtile.runtime.compiling import traceable
 from voxtile.sparse.conv.ops import Fused
+from voxtile.sparse.conv.running import run_strided, run_submanifold, run_transposed
 from voxtile.sparse.geometry import MAX_AXES, Geometry
 from voxtile.sparse.tensor import SparseTensor
 
@@ -98,18 +100,26 @@ class SubmanifoldConv(_Convolution):
         super().__init__(in_channels, out_channels, kernel_size, dilation=dilation, **options)
         self.padding = Geometry.centred(len(self.stride), kernel_size, dilation).padding
 
-    @takes_fused
+    @fusable
+    @traceable
     def forward(self, x: SparseTensor, **fused: Unpack[Fused]) -> SparseTensor:
-        return ops.submanifold_conv(x, self.weight, self.bias, self.dilation, self.groups, **fused)
+        return self.run(Epilogue(self.bias, **fused), x)
+
+    def run(self, epilogue: Epilogue, x: SparseTensor) -> SparseTensor:
+        return run_submanifold(x, parameter(self, "weight"), epilogue, self.groups, self.dilation)
 
 
 class SparseConv(_Convolution):
     """`sparse_conv`: the output has every site that an input reaches."""
 
-    @takes_fused
+    @fusable
+    @traceable
     def forward(self, x: SparseTensor, **fused: Unpack[Fused]) -> SparseTensor:
-        geometry = self.stride, self.padding, self.dilation
-        return ops.sparse_conv(x, self.weight, self.bias, *geometry, self.groups, **fused)
+        return self.run(Epilogue(self.bias, **fused), x)
+
+    def run(self, epilogue: Epilogue, x: SparseTensor) -> SparseTensor:
+        window = self.stride, self.padding, self.dilation
+        return run_strided(x, self.weight, epilogue, self.groups, window)
 
 
 class SparseConvTranspose(_Convolution):
@@ -131,25 +141,26 @@ class SparseConvTranspose(_Convolution):
         super().__init__(in_channels, out_channels, *geometry, **options)
         self.output_padding = per_axis("output_padding", output_padding, len(self.stride))
 
-    @takes_fused
+    @fusable
+    @traceable
     def forward(self, x: SparseTensor, **fused: Unpack[Fused]) -> SparseTensor:
-        return ops.sparse_conv_transpose(
-            *(x, self.weight, self.bias, self.stride, self.padding),
-            dilation=self.dilation,
-            output_padding=self.output_padding,
-            groups=self.groups,
-            **fused,
+        return self.run(Epilogue(self.bias, **fused), x)
+
+    def run(self, epilogue: Epilogue, x: SparseTensor) -> SparseTensor:
+        window = self.stride, self.padding, self.dilation
+        return run_transposed(
+            x, self.weight, epilogue, self.groups, window, None, self.output_padding
         )
 
 
 class SparseInverseConv(_Convolution):
     """Returns to the sites of `onto`, which a `SparseConv` of the same geometry started from."""
 
-    @takes_fused
+    @fusable
+    @traceable
     def forward(self, x: SparseTensor, onto: SparseTensor, **fused: Unpack[Fused]) -> SparseTensor:
-        return ops.sparse_conv_transpose(
-            *(x, self.weight, self.bias, self.stride, self.padding, onto),
-            dilation=self.dilation,
-            groups=self.groups,
-            **fused,
-        )
+        return self.run(Epilogue(self.bias, **fused), x, onto)
+
+    def run(self, epilogue: Epilogue, x: SparseTensor, onto: SparseTensor) -> SparseTensor:
+        window = self.stride, self.padding, self.dilation
+        return run_transposed(x, self.weight, epilogue, self.groups, window, onto)

@@ -12,7 +12,7 @@ from voxtile.epilogue import Epilogue
 from voxtile.nn.dense import ReLU
 from voxtile.runtime import device
 from voxtile.runtime.compiling import traceable
-from voxtile.runtime.operator import is_plain, is_transformed, is_watched
+from voxtile.runtime.operator import is_transformed, is_watched
 from voxtile.sparse.norm.autograd import normalise
 
 Forward = TypeVar("Forward", bound=Callable[..., Any])
@@ -21,63 +21,67 @@ Forward = TypeVar("Forward", bound=Callable[..., Any])
 NORMS: set[type] = {nn.BatchNorm1d}
 RELUS: set[type] = {nn.ReLU, ReLU}
 _FORWARDS: list[Callable[..., Any]] = []
-_TORCH_FORWARDS = nn.BatchNorm1d.forward, nn.ReLU.forward
+_NORM_FORWARD, _RELU_FORWARD = nn.BatchNorm1d.forward, nn.ReLU.forward
 
 
-def takes_fused(forward: Forward) -> Forward:
-    """Marks a convolution's `forward` as one that takes the keywords of `Fused`."""
+def fusable(forward: Forward) -> Forward:
+    """Marks a convolution's `forward`. Its class's `run` does the same with a given epilogue."""
     _FORWARDS.append(forward)
     return forward
 
 
-def is_unobserved(module: nn.Module, kind: type | None = None) -> bool:
-    """Whether calling the module would only run its class's `forward`, and it is of this `kind`."""
-    return not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or modules_base._global_forward_hooks
+def is_convolution(module: nn.Module) -> bool:
+    return type(module).forward in _FORWARDS
+
+
+def parameter(module: nn.Module, name: str) -> Any:
+    """As `getattr`, which takes a module five times as long."""
+    own = module._parameters
+    return own[name] if name in own else getattr(module, name)
+
+
+def _are_all_observed() -> bool:
+    return bool(
+        modules_base._global_forward_hooks
         or modules_base._global_forward_pre_hooks
         or modules_base._global_backward_hooks
         or modules_base._global_backward_pre_hooks
-        or module._compiled_call_impl is not None
-        or "forward" in module.__dict__
-        or type(module).__call__ is not nn.Module.__call__
-        or (kind is not None and type(module) is not kind)
+        or nn.BatchNorm1d.forward is not _NORM_FORWARD
+        or nn.ReLU.forward is not _RELU_FORWARD
     )
 
 
-def _follows(modules: list[Any], place: int, kinds: set[type]) -> bool:
-    return place < len(modules) and type(modules[place]) in kinds and is_unobserved(modules[place])
+def _is_observed(module: nn.Module) -> bool:
+    own = module.__dict__
+    return bool(
+        own["_forward_hooks"]
+        or own["_forward_pre_hooks"]
+        or own["_backward_hooks"]
+        or own["_backward_pre_hooks"]
+        or "forward" in own
+        or "_compiled_call_impl" in own
+    )
 
 
-def _norm_parts(norm: nn.BatchNorm1d) -> tuple[Any, ...] | None:
-    """Its weight, bias and buffers, if they are where a BatchNorm1d keeps them."""
-    own, kept = norm._parameters, norm._buffers
-    try:
-        running = kept["running_mean"], kept["running_var"], kept["num_batches_tracked"]
-        return own["weight"], own["bias"], *running
-    except KeyError:
-        return None
+def is_unobserved(module: nn.Module, kind: type) -> bool:
+    """Whether calling the module would do nothing but run `kind.forward`."""
+    return type(module) is kind and not (_is_observed(module) or _are_all_observed())
 
 
 def _suits_kernels(rows: Tensor, residual: Tensor | None, parts: tuple[Any, ...]) -> bool:
     """Otherwise PyTorch's modules run, and raise their own errors."""
     place, shape = rows.device, rows.shape
-    if shape[0] < 2 or is_transformed() or not is_plain(rows):
+    if shape[0] < 2 or is_transformed():
         return False
-    if residual is not None and (residual.shape, residual.device) != (shape, place):
+    if residual is not None and (residual.shape != shape or residual.device != place):
         return False
-    *vectors, batches = parts
-    return (batches is None or batches.device == place) and all(
-        part is None or ((part.shape, part.device) == (shape[1:], place) and part.is_contiguous())
-        for part in vectors
-    )
-
-
-def is_convolution(module: nn.Module) -> bool:
-    return type(module).forward in _FORWARDS
+    vector = (shape[1],)
+    for part in parts[:4]:
+        if part is not None and not (
+            part.shape == vector and part.device == place and part.is_contiguous()
+        ):
+            return False
+    return parts[4] is None or parts[4].device == place
 
 
 @traceable
@@ -85,7 +89,6 @@ def run_fused(
     modules: list[Any],
     place: int,
     inputs: tuple[Any, ...],
-    with_features: Callable[[Any, Tensor], Any],
     residual: Tensor | None = None,
     relu: bool = False,
 ) -> tuple[Any, int, bool] | None:
@@ -94,44 +97,43 @@ def run_fused(
     Gives the output, the place of the next module, and whether the output ends the list and
     includes the `residual` and `relu` that come after that.
     """
-    conv = modules[place]
-    if not is_unobserved(conv):
+    conv, rows, count = modules[place], getattr(inputs[0], "_features", None), len(modules)
+    if rows is None or rows.dtype is torch.float64 or _is_observed(conv) or _are_all_observed():
         return None
-    rows = getattr(inputs[0], "features", None)
-    if rows is None or rows.dtype == torch.float64:
+    if type(conv).__call__ is not nn.Module.__call__:
         return None
     if not is_dynamo_compiling() and device.kernel_chip(rows.device) is None:
         return None
-    if (nn.BatchNorm1d.forward, nn.ReLU.forward) != _TORCH_FORWARDS:
-        return None
-    norm = modules[place + 1] if _follows(modules, place + 1, NORMS) else None
-    end = place + (1 if norm is None else 2)
-    is_activated = _follows(modules, end, RELUS)
+    norm, end = None, place + 1
+    if end < count and type(modules[end]) in NORMS and not _is_observed(modules[end]):
+        norm, end = modules[end], end + 1
     # A residual in another dtype would change the result's.
-    is_last = end == len(modules) and (
-        residual is None or residual.dtype == device.product_dtype(rows)
-    )
+    is_last = end == count and (residual is None or residual.dtype is device.product_dtype(rows))
     if not is_last:
-        residual, relu, end = None, is_activated, end + is_activated
+        relu = end < count and type(modules[end]) in RELUS and not _is_observed(modules[end])
+        residual, end = None, end + relu
+    bias = parameter(conv, "bias")
     if norm is None:
-        return conv.forward(*inputs, residual=residual, relu=relu), end, is_last
+        return conv.run(Epilogue(bias, residual=residual, relu=relu), *inputs), end, is_last
 
-    parts = _norm_parts(norm)
-    if parts is None:
+    own, kept = norm._parameters, norm._buffers
+    if len(own) != 2 or len(kept) != 3:  # some were moved, as DataParallel does
         return None
-    scale, shift, mean, variance, batches = parts
+    scale, shift = own["weight"], own["bias"]
+    mean, variance = kept["running_mean"], kept["running_var"]
     if not norm.training:
         if mean is None or variance is None or torch.is_grad_enabled():
             return None
-        statistics = {"mean": mean, "variance": variance, "eps": norm.eps}
-        after = {"scale": scale, "shift": shift, "residual": residual, "relu": relu}
-        return conv.forward(*inputs, **statistics, **after), end, is_last
+        epilogue = Epilogue(bias, scale, shift, residual, mean, variance, norm.eps, relu)
+        return conv.run(epilogue, *inputs), end, is_last
     if norm.momentum is None or is_watched():
         return None
-    out = conv.forward(*inputs)
-    if not _suits_kernels(out.features, residual, parts):
-        return with_features(out, nn.BatchNorm1d.forward(norm, out.features)), place + 2, False
-    running = (mean, variance, batches) if norm.track_running_stats else (None,) * 3
-    epilogue = Epilogue(None, scale, shift, residual, eps=norm.eps, relu=relu)
-    rows = normalise(out.features, (*running, float(norm.momentum)), epilogue)
-    return with_features(out, rows), end, is_last
+    out, running = conv.run(Epilogue(bias), *inputs), (mean, variance, kept["num_batches_tracked"])
+    if not _suits_kernels(out._features, residual, (scale, shift, *running)):
+        out._features = _NORM_FORWARD(norm, out._features)
+        return out, place + 2, False
+    updates = *(running if norm.track_running_stats else (None,) * 3), float(norm.momentum)
+    out._features = normalise(
+        out._features, scale, shift, residual, (updates, float(norm.eps), relu)
+    )
+    return out, end, is_last

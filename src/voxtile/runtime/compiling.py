@@ -49,12 +49,12 @@ def traceable(function: Callable[Parameters, Result]) -> Callable[Parameters, Re
     return untraced(function, unless_whole=True)
 
 
-def remembered(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+def remembered(function: Callable[..., Result]) -> Callable[..., Result]:
     """Cache a pure function of sizes. The compiler sees the function itself, as sizes may vary."""
     cached: Callable[..., Result] = lru_cache(maxsize=1024, typed=True)(function)
 
     @wraps(function)
-    def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        return (function if is_dynamo_compiling() else cached)(*args, **kwargs)
+    def call(*args: Any) -> Result:
+        return function(*args) if is_dynamo_compiling() else cached(*args)
 
     return call

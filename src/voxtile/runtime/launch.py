@@ -1,7 +1,7 @@
 """Launch Triton kernels on their tensors' device and current stream, at a low host cost."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -25,6 +25,25 @@ def _unnamed(sizes: Sizes) -> Sizes:
     return tuple(map(_unnamed, sizes)) if isinstance(sizes, tuple) else sizes
 
 
+def _unpacker(parameters: Iterable[inspect.Parameter]) -> Callable[..., tuple[Any, Any]]:
+    """A function from a launch's arguments to their key, and to what the driver takes.
+
+    With the constants, the key holds all that Triton's NVIDIA backend specialises on. The function
+    is written out for each kernel, since a loop over the arguments takes twice as long.
+    """
+    given = [p for p in parameters if p.annotation not in (tl.constexpr, tl.tuple)]
+    names, pointers = [p.name for p in given], [p.name for p in given if p.annotation is tl.tensor]
+    source = f"""def unpack({", ".join(names)}):
+    _kinds = {names[0]}.get_device(), {"".join(f"{p} is None or {p}.dtype, " for p in pointers)}
+    {"; ".join(f"{p} = 0 if {p} is None else {p}.data_ptr()" for p in pointers)}
+    if ({" | ".join(pointers)}) & 15:
+        _kinds += {"".join(f"{p} & 15 == 0, " for p in pointers)}
+    return _kinds, ({", ".join(names)},)"""
+    scope: dict[str, Any] = {}
+    exec(source, scope)
+    return scope["unpack"]  # type: ignore[no-any-return]
+
+
 class Kernel:
     """Decorator that makes a Triton kernel callable as `kernel(programs, *arguments, **constants)`.
 
@@ -37,7 +56,7 @@ class Kernel:
         sizes = [p.name for p in parameters if p.annotation is tl.int32 or p.annotation is tl.int64]
         self.name = function.__name__
         self.jit = triton.jit(function, do_not_specialize=sizes)
-        self.pointers = [place for place, p in enumerate(parameters) if p.annotation is tl.tensor]
+        self.unpack = _unpacker(parameters)
         self.constant_names = [p.name for p in parameters if p.annotation is tl.constexpr]
         self._variants: dict[tuple[Any, ...], Variant] = {}
         self._bound_binaries: dict[tuple[Any, ...], dict[Any, Any]] = {}
@@ -68,10 +87,16 @@ class Variant:
         binaries: dict[Any, Any],
     ) -> None:
         self.kernel, self.sizes, self.constants, self.binaries = kernel, sizes, constants, binaries
+        self.siblings: list[Variant] = []  # for other sizes. They compile with this one
         self._tail = *map(_unnamed, sizes), *(constants[name] for name in kernel.constant_names)
 
     def compile(self, arguments: tuple[Argument, ...]) -> Any:
         """The binary for these arguments, from Triton's caches if it is there."""
+        for sibling in self.siblings:
+            sibling._compile(arguments)
+        return self._compile(arguments)
+
+    def _compile(self, arguments: tuple[Argument, ...]) -> Any:
         constants = dict(self.constants)
         if triton.runtime.driver.active.get_current_target().backend != "cuda":
             constants.pop("maxnreg", None)
@@ -82,7 +107,8 @@ class Variant:
     def launch(self, programs: int, arguments: tuple[Any, ...]) -> None:
         if programs == 0:
             return
-        device = arguments[0].get_device()
+        key, values = self.kernel.unpack(*arguments)
+        device = key[0]
         if device < 0:  # the interpreter
             self.kernel.jit[(programs,)](*arguments, *self.sizes, **self.constants)
             return
@@ -90,16 +116,6 @@ class Variant:
             with torch.cuda.device(device):
                 return self.launch(programs, arguments)
 
-        # With the constants, the key holds all that Triton's NVIDIA backend specialises on.
-        traits, values = [device], [*arguments]
-        for place in self.kernel.pointers:
-            tensor = arguments[place]
-            if tensor is None:
-                traits += (None,)
-            else:
-                address = values[place] = tensor.data_ptr()
-                traits += tensor.dtype, not address & 15
-        key = tuple(traits)
         known = self.binaries.get(key)
         if known is None:
             binary = self.compile(arguments)

@@ -34,6 +34,11 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
+def quick_apply(function: Any) -> Callable[..., Any]:
+    """An autograd function's `apply` without its Python layer, which only serves torch.func."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]
+
+
 class Operator:
     """`torch.ops.voxtile.<name>`. Its first `tensors` arguments are tensors or None.
 
@@ -69,8 +74,7 @@ class Operator:
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         function: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
-        # The Python layer of `apply` serves torch.func, which never gets this far.
-        self._run_tracked = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+        self._run_tracked = quick_apply(function)
 
     def __call__(self, *arguments: Any) -> Tensor:
         call: Callable[..., Tensor] = self._run

@@ -19,8 +19,9 @@ def check_floats(name: str, value: Tensor, device: torch.device | None = None) -
 
 
 def float_features(name: str, value: SparseTensor) -> Tensor:
-    check_sparse(name, value)
-    features = value.features
+    if not isinstance(value, SparseTensor):
+        check_sparse(name, value)
+    features = value._features
     if features.dtype not in FLOATS:
         check_floats(f"{name}.features", features)
     return features

@@ -86,8 +86,9 @@ class Geometry(NamedTuple):
     @staticmethod
     def centred(ndim: int, kernel_size: PerAxis, dilation: PerAxis) -> "Geometry":
         """The geometry of a submanifold convolution."""
-        kernel = per_axis("kernel_size", kernel_size, ndim)
-        return _centred_geometry(kernel, per_axis("dilation", dilation, ndim))
+        if type(kernel_size) is tuple and type(dilation) in (int, tuple):
+            return _remembered_centred(ndim, kernel_size, dilation)
+        return _centred(ndim, kernel_size, dilation)
 
     @property
     def taps(self) -> int:
@@ -132,13 +133,15 @@ def _checked_geometry(*values: tuple[int, ...]) -> Geometry:
     return geometry
 
 
-@remembered
-def _centred_geometry(kernel: tuple[int, ...], dilation: tuple[int, ...]) -> Geometry:
-    geometry = Geometry.of(len(kernel), kernel, 1, 0, dilation)
+def _centred(ndim: int, kernel_size: PerAxis, dilations: PerAxis) -> Geometry:
+    kernel, stride, _, dilation = Geometry.of(ndim, kernel_size, 1, 0, dilations)
     if any(k % 2 == 0 for k in kernel):
         raise ValueError(f"a submanifold convolution needs an odd kernel_size, got {kernel}")
     padding = tuple(k // 2 * d for k, d in zip(kernel, dilation, strict=True))
-    return Geometry(kernel, geometry.stride, padding, dilation)
+    return Geometry(kernel, stride, padding, dilation)
+
+
+_remembered_centred = remembered(_centred)
 
 
 @dataclass(frozen=True, eq=False)  # there is one of each, so caches need not hash its taps

@@ -148,8 +148,8 @@ class _Pool(torch.autograd.Function):
             if ctx.share:
                 tied = Terms(of_targets=out, of_sources=rows)
                 grad = grad / reduce_taps(torch.ones_like(rows), table, "sum", tied)
-        back = ctx.book.gather(grad, not ctx.to_fine)
-        return reduce_taps(back.rows, back.table, "sum", terms), *[None] * 5
+        grad, back, _ = ctx.book.gather(grad, not ctx.to_fine)
+        return reduce_taps(grad, back, "sum", terms), *[None] * 5
 
 
 def _pool_routed(rows: Tensor, *arguments: Any) -> Tensor:

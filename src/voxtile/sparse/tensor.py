@@ -89,7 +89,7 @@ class SparseTensor:
         """In a graph that the compiler traces, a stand-in with the same methods."""
         domain: Any = self._domain
         if type(domain) is Domain:
-            if is_tracing_sites():
+            if is_dynamo_compiling() and is_tracing_sites():
                 domain = TracedDomain.at(
                     domain.sites.coords, domain.sites.grid, domain.coords_dtype
                 )

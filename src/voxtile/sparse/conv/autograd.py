@@ -10,6 +10,7 @@ from voxtile.epilogue import NO_EPILOGUE, Epilogue
 from voxtile.gemm.portable import unrounded_product
 from voxtile.gemm.product import product
 from voxtile.runtime import device
+from voxtile.runtime.operator import quick_apply
 from voxtile.sparse.channelwise.reduction import Terms, reduce_taps
 from voxtile.sparse.checks import refuse_second_derivative
 from voxtile.sparse.conv import portable
@@ -17,23 +18,25 @@ from voxtile.sparse.conv.operands import WeightView, weight_view
 from voxtile.sparse.rulebook.book import Gather, Rulebook
 
 
-def _gather(rows: Tensor, book: Rulebook, to_fine: bool, groups: int) -> Gather | Tensor:
-    """The rows alone, where a plain product serves and no table is needed."""
-    return rows if book.is_pointwise and groups == 1 else book.gather(rows, to_fine)
-
-
 def _multiply(
-    gather: Gather | Tensor, weight: Tensor, view: WeightView, epilogue: Epilogue
+    rows: Tensor,
+    weight: Tensor,
+    view: WeightView,
+    book: Rulebook,
+    to_fine: bool,
+    epilogue: Epilogue,
 ) -> Tensor:
-    if not isinstance(gather, Gather):
+    dtype = rows.dtype
+    weight = (weight if weight.dtype is dtype else weight.to(dtype)).contiguous()
+    if book.is_pointwise and view.groups == 1:  # a plain product, which needs no table
         matrix = weight.view(view.stored[0], -1)
         matrix = matrix if view.is_transposed else matrix.mT
-        return product(gather, matrix, epilogue.contiguous(), sparse=True)
+        return product(rows, matrix, epilogue.contiguous(), sparse=True)
+    rows, table, mirror = gather = book.gather(rows, to_fine)
     if view.is_depthwise:
         return _depthwise(gather, weight.view(view.groups, -1), epilogue)
-    on_chip = gather.table.has_kernels(weight.dtype)
-    path = device.kernels("sparse.conv.gather_kernel") if on_chip else portable
-    out: Tensor = path.gather_multiply(*gather, weight, view, epilogue)
+    path = device.kernels("sparse.conv.gather_kernel") if table.has_kernels(dtype) else portable
+    out: Tensor = path.gather_multiply(rows, table, mirror, weight, view, epilogue)
     return out
 
 
@@ -48,12 +51,11 @@ def _depthwise(gather: Gather, weight: Tensor, epilogue: Epilogue) -> Tensor:
     return reduce_taps(rows, table, "sum", terms, epilogue)
 
 
-def _cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    return (weight if weight.dtype == dtype else weight.to(dtype)).contiguous()
-
-
 def column_sums(values: Tensor) -> Tensor:
-    return values.sum(0, dtype=widened(values.dtype))
+    if device.kernel_chip(values.device) is None or values.dtype == torch.float64:
+        return values.sum(0, dtype=widened(values.dtype))
+    sums: Tensor = device.kernels("sparse.norm.kernels").column_sums(values.contiguous())
+    return sums
 
 
 def gradients(
@@ -68,26 +70,19 @@ def gradients(
 ) -> tuple[Tensor | None, Tensor | None]:
     """Those of rows with `channels` channels and, if the rows are given, of the weight."""
     grad, view = grad.contiguous(), weight_view(weight.shape, channels, True)
-    grad_rows = None
-    back: Any = None
-    if for_rows or to_fine:
-        back = _gather(grad, book, not to_fine, view.groups)
-    if for_rows:
-        grad_rows = _multiply(back, _cast(weight, grad.dtype), view, NO_EPILOGUE)
+    grad_rows = _multiply(grad, weight, view, book, not to_fine, NO_EPILOGUE) if for_rows else None
     if rows is None:
         return grad_rows, None
     if book.is_pointwise and view.groups == 1:
         return grad_rows, unrounded_product(grad.mT, rows).to(weight_dtype).view(view.stored)
     # The weight gradient pairs every coarse row with the merged fine rows.
-    table, pair = (
-        book.to_coarse,
-        (back.rows, rows) if to_fine else (grad, book.gather(rows, False).rows),
-    )
+    table, fine = book.to_coarse, book.gather(grad if to_fine else rows, False)[0]
+    pair = (fine, rows) if to_fine else (grad, fine)
     path = (
         device.kernels("sparse.conv.weight_kernel") if table.has_kernels(grad.dtype) else portable
     )
-    grad_weight = path.weight_gradient(*pair, table, not to_fine, view.groups, weight_dtype)
-    return grad_rows, grad_weight.view(view.stored)
+    grad_weight = path.weight_gradient(*pair, table, not to_fine, view, weight_dtype)
+    return grad_rows, grad_weight
 
 
 def product_along(
@@ -95,20 +90,19 @@ def product_along(
 ) -> Tensor:
     """`convolve`, without gradients."""
     view = weight_view(weight.shape, rows.shape[1], False)
-    gather = _gather(rows, book, to_fine, view.groups)
-    return _multiply(gather, _cast(weight, rows.dtype), view, epilogue)
+    return _multiply(rows, weight, view, book, to_fine, epilogue)
 
 
 class _Convolution(torch.autograd.Function):
     """`scale` is a constant here. The weight is cast inside, so its gradient is rounded once."""
 
     @staticmethod
-    def forward(
-        ctx: Any, rows: Tensor, weight: Tensor, book: Rulebook, to_fine: bool, *parts: Any
-    ) -> Tensor:
-        epilogue, cast = Epilogue(*parts), _cast(weight, rows.dtype)
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+        """`rest` is the epilogue's bias, shift and residual, then what has no gradient."""
+        book, to_fine, epilogue = rest[3]
+        cast = weight.to(rows.dtype)
         out = product_along(rows, cast, book, to_fine, epilogue)
-        ctx.book, ctx.to_fine, ctx.channels, ctx.dtype = book, to_fine, rows.shape[1], weight.dtype
+        ctx.way = rows.shape[1], book, to_fine, weight.dtype
         paired = rows if ctx.needs_input_grad[1] else None
         ctx.save_for_backward(paired, cast, epilogue.scale, out if epilogue.relu else None)
         return out
@@ -117,7 +111,7 @@ class _Convolution(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("sparse convolution")
         rows, weight, scale, activated = ctx.saved_tensors
-        for_rows, _, _, _, for_bias, _, for_shift, for_residual, *_ = ctx.needs_input_grad
+        for_rows, _, for_bias, for_shift, for_residual, _ = ctx.needs_input_grad
         if activated is not None:
             grad = torch.ops.aten.threshold_backward(grad, activated, 0)
         grad_residual = grad if for_residual else None
@@ -125,28 +119,23 @@ class _Convolution(torch.autograd.Function):
         if scale is not None:
             grad = (grad * scale).to(grad.dtype)
         grad_bias = column_sums(grad) if for_bias else None
-        grads = gradients(
-            grad, rows, weight, ctx.channels, ctx.book, ctx.to_fine, for_rows, ctx.dtype
-        )
-        return *grads, None, None, grad_bias, None, grad_shift, grad_residual, *[None] * 4
+        channels, book, to_fine, dtype = ctx.way
+        grads = gradients(grad, rows, weight, channels, book, to_fine, for_rows, dtype)
+        return *grads, grad_bias, grad_shift, grad_residual, None
+
+
+_apply = quick_apply(_Convolution)
 
 
 def convolve(
     rows: Tensor, weight: Tensor, book: Rulebook, to_fine: bool, epilogue: Epilogue
 ) -> Tensor:
     """Carry `rows` through `weight` [outputs, *kernel, inputs / groups] to the other sites."""
-    is_tracked = torch.is_grad_enabled() and (
-        weight.requires_grad
-        or any(t is not None and t.requires_grad for t in (rows, *epilogue[:6]))
-    )
-    if not is_tracked:
-        return product_along(rows, weight, book, to_fine, epilogue)
-    scale = epilogue.scale
-    if not (
-        epilogue.mean is epilogue.variance is None and (scale is None or not scale.requires_grad)
-    ):
+    bias, scale, shift, residual, mean, variance, _, _ = epilogue
+    if not (mean is variance is None and (scale is None or not scale.requires_grad)):
         # These gradients need the unscaled product, which a fused kernel never stores.
-        unscaled = convolve(rows, weight, book, to_fine, Epilogue(epilogue.bias))
+        unscaled = convolve(rows, weight, book, to_fine, Epilogue(bias))
         return epilogue._replace(bias=None).apply(unscaled).to(rows.dtype)
-    out: Tensor = _Convolution.apply(rows, weight, book, to_fine, *epilogue)
+    apply = _Convolution.apply if torch._C._are_functorch_transforms_active() else _apply
+    out: Tensor = apply(rows, weight, bias, shift, residual, (book, to_fine, epilogue))
     return out

@@ -1,6 +1,7 @@
-"""Tile choices: pure functions of the chip, the dtype and the channels, never of the row count.
+"""Tile choices: pure functions of the chip, the dtype and the channels.
 
-They come from `benchmarks/tune.py` on an H100. Other chips get them cut to their shared memory.
+They come from sweeps such as `benchmarks/tune.py` on Hopper.
+Other chips get them cut to their shared memory.
 """
 
 from functools import cache
@@ -8,17 +9,24 @@ from typing import NamedTuple
 
 from voxtile.runtime.device import Chip
 from voxtile.runtime.indexing import LEAST_SIDE, ceil_div, power_of_two
+from voxtile.sparse.geometry import MAX_SITES
 from voxtile.sparse.rulebook.tiled import TILE_ROWS
 
 # In half-precision multiplications, counted as if every tap were occupied. Packing a row into tiles
 # takes about as long as the first, and the host needs about as long as the second to start a sort.
 PACKING_WORK, SORTING_WORK = 2**18, 2**35
-PACKED_BYTES = 64  # of each row in a step that takes several taps
+# Rows, columns, and the most programs for each multiprocessor at which they beat the next entry.
+SMALL_PROGRAMS: dict[tuple[int, str], tuple[tuple[int, int, float], ...]] = {
+    (2, "ieee"): ((64, 32, 1), (64, 64, 1.5), (64, 128, 1.75), (128, 128, 2)),
+    (4, "split"): ((64, 32, 2), (64, 64, 3.5)),
+}
+FIXED_HEADROOM = 1.5  # the tiles of a captured graph for each that a usual scan fills
 MOST_DIAGONAL = 128  # the side of the squares whose diagonals are a depthwise weight gradient
 INDEX_MEMORY = 6144  # bytes of shared memory left for row indices and barriers
 
 
 class GatherConfig(NamedTuple):
+    rows: int
     columns: int
     depth: int  # input channels of one tap in a step
     warps: int
@@ -48,6 +56,8 @@ def _fits(chip: Chip, step_bytes: int, stages: int) -> bool:
 def gather_config(chip: Chip, size: int, precision: str, inputs: int, outputs: int) -> GatherConfig:
     """For elements of `size` bytes."""
     hopper = chip.is_hopper
+    if hopper and precision == "split" and inputs >= 32:  # 64 rows leave registers for 128 columns
+        return GatherConfig(64, _side(outputs, 128), 32, 4, 5)
     weight_parts = 2 if precision == "split" else 1
     columns = _side(outputs, 128 // weight_parts)
     if hopper and size == 2 and outputs % 256 == 0:
@@ -63,12 +73,37 @@ def gather_config(chip: Chip, size: int, precision: str, inputs: int, outputs: i
     if size == 4 and not _fits(chip, TILE_ROWS * columns * size, 1):  # the finished tile
         columns = 64
     warps = 8 if columns >= (256 if hopper else 128) else 4
-    return GatherConfig(columns, depth, warps, stages)
+    return GatherConfig(TILE_ROWS, columns, depth, warps, stages)
+
+
+def gather_configs(
+    chip: Chip, size: int, precision: str, inputs: int, outputs: int, is_fixed: bool
+) -> list[tuple[int, GatherConfig]]:
+    """The most tiles that each configuration suits, in ascending order.
+
+    The deep levels of a network have too few tiles to fill the chip, so smaller programs finish
+    sooner. Each costs a compile, which outside a graph only wide float32 layers repay: the others
+    wait for the host.
+    """
+    usual = gather_config(chip, size, precision, inputs, outputs)
+    smaller = SMALL_PROGRAMS.get((size, precision), ()) if chip.is_hopper and inputs >= 32 else ()
+    if not is_fixed:
+        smaller = smaller[:1] if size == 4 and outputs > 64 else ()
+    depth = 128 if size == 2 and inputs % 128 == 0 else usual.depth
+    stages = usual.stages if depth == usual.depth else 5
+    choices = []
+    for rows, columns, waves in smaller:
+        config = GatherConfig(rows, columns, depth, 4, stages)
+        if columns <= usual.columns and config != usual:
+            programs = TILE_ROWS // rows * ceil_div(outputs, columns)
+            most_tiles = waves * chip.multiprocessors / programs
+            choices.append((int(most_tiles * (FIXED_HEADROOM if is_fixed else 1)), config))
+    return [*choices, (MAX_SITES, usual)]
 
 
 def packed_taps(depth: int, size: int, taps: int) -> int:
     """The taps in a step. Narrow inputs need several, and take more if all `taps` are followed."""
-    most = PACKED_BYTES // (depth * size)
+    most = (64 if size == 2 else LEAST_SIDE) // depth
     return max(ceil_div(LEAST_SIDE, depth), min(most, power_of_two(taps) // 4))
 
 

@@ -76,12 +76,13 @@ def gather_tiles(
     TAP_STRIDE: tl.constexpr,
     INPUT_STRIDE: tl.constexpr,
     PRECISION: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     PACK: tl.constexpr,
 ) -> None:
-    """One tile of target rows by COLUMNS output channels of one group.
+    """ROWS of a tile's target rows by COLUMNS output channels of one group.
 
     The reduction is one flat loop, which Triton pipelines. A step takes DEPTH input channels of
     one live tap or, where the input is too narrow for a product, all channels of PACK taps.
@@ -91,7 +92,7 @@ def gather_tiles(
     """
     COLUMN_BLOCKS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
     PIECES: tl.constexpr = (INPUTS + DEPTH - 1) // DEPTH
-    SLOT_STRIDE: tl.constexpr = 1 if schedule is None else ROWS
+    SLOT_STRIDE: tl.constexpr = 1 if schedule is None else TILE_ROWS
     place = tl.program_id(0) // (GROUPS * COLUMN_BLOCKS)
     group = tl.program_id(0) // COLUMN_BLOCKS % GROUPS
     columns = tl.program_id(0) % COLUMN_BLOCKS * COLUMNS + tl.arange(0, COLUMNS)
@@ -99,17 +100,19 @@ def gather_tiles(
     weight += group.to(tl.int64) * GROUP_STRIDE
     lane = tl.arange(0, ROWS)
     if schedule is None:
-        length = TAPS
+        length = TAPS if place * ROWS < tl.load(tile_targets) else 0
         used = place * ROWS + lane < tl.load(tile_targets)
         targets = tl.where(used, place * ROWS + lane, -1)
         tile_sources += place.to(tl.int64) * ROWS * TAPS
         lane = tl.where(used, lane * TAPS, 0)
     else:
+        lane += place % (TILE_ROWS // ROWS) * ROWS
+        place //= TILE_ROWS // ROWS
         tile = tl.load(schedule + 2 * place).to(tl.int64)
         length = tl.load(schedule + 2 * place + 1)
         tile_taps += tile * TAPS
-        tile_sources += tile * TAPS * ROWS
-        targets = tl.load(tile_targets + tile * ROWS + lane)
+        tile_sources += tile * TAPS * TILE_ROWS
+        targets = tl.load(tile_targets + tile * TILE_ROWS + lane)
 
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for step in range((length * PIECES + PACK - 1) // PACK):
@@ -155,9 +158,14 @@ def _constants(weight: Tensor) -> dict[str, int]:
     return dict(zip(names, (*weight.shape, *weight.stride()), strict=True))
 
 
-class _Plan(NamedTuple):
+class _Choice(NamedTuple):
+    most_tiles: int  # that it suits
     variant: Variant
-    blocks: int  # programs for each tile of rows
+    programs: int  # for each tile
+
+
+class _Plan(NamedTuple):
+    choices: list[_Choice]  # from the smallest programs up
     row_work: int  # with every tap
     is_narrow: bool  # so that following every tap costs less than packing tiles
     aligns: bool
@@ -174,7 +182,13 @@ def _split(weight: Tensor, variant: Variant, shape: torch.Size) -> Tensor:
 
 @cache
 def _plan(
-    chip: device.Chip, size: int, precision: str, view: WeightView, mirror: bool, relu: bool
+    chip: device.Chip,
+    size: int,
+    precision: str,
+    view: WeightView,
+    mirror: bool,
+    relu: bool,
+    is_fixed: bool,
 ) -> _Plan:
     layout = view.of(torch.empty(view.stored, device="meta"))
     groups, outputs, taps, given_inputs = layout.shape
@@ -189,23 +203,30 @@ def _plan(
         splitter = split_weight.bind(**_constants(layout), BLOCK=SPLIT_BLOCK)
         steps.append(partial(_split, variant=splitter, shape=layout.shape))
         layout = layout.new_empty(groups, outputs, taps, 2, inputs).select(3, 0)
-    config = configs.gather_config(chip, size, precision, inputs, outputs)
-    is_narrow = groups == 1 and inputs < LEAST_SIDE
-    variant = gather_tiles.bind(
-        MIRROR=mirror,
-        RELU=relu,
-        **_constants(layout),
-        PRECISION=precision,
-        ROWS=TILE_ROWS,
-        COLUMNS=config.columns,
-        DEPTH=config.depth,
-        PACK=configs.packed_taps(config.depth, size, taps if is_narrow else 1),
-        num_warps=config.warps,
-        num_stages=config.stages,
-    )
-    blocks = groups * ceil_div(outputs, config.columns)
+    is_narrow, choices = groups == 1 and inputs < LEAST_SIDE, []
+    for most_tiles, config in configs.gather_configs(
+        chip, size, precision, inputs, outputs, is_fixed
+    ):
+        variant = gather_tiles.bind(
+            MIRROR=mirror,
+            RELU=relu,
+            **_constants(layout),
+            PRECISION=precision,
+            TILE_ROWS=TILE_ROWS,
+            ROWS=config.rows,
+            COLUMNS=config.columns,
+            DEPTH=config.depth,
+            PACK=configs.packed_taps(config.depth, size, taps if is_narrow else 1),
+            num_warps=config.warps,
+            num_stages=config.stages,
+        )
+        blocks = groups * ceil_div(outputs, config.columns)
+        choices.append(_Choice(most_tiles, variant, TILE_ROWS // config.rows * blocks))
+    if not is_fixed:  # so that no later row count waits for the compiler
+        for choice in choices:
+            choice.variant.siblings = [each.variant for each in choices if each is not choice]
     row_work = configs.row_work(size, taps * inputs * blocks * config.columns)
-    return _Plan(variant, blocks, row_work, is_narrow, inputs != given_inputs, tuple(steps))
+    return _Plan(choices, row_work, is_narrow, inputs != given_inputs, tuple(steps))
 
 
 def _sources(table: TiledTable, plan: _Plan) -> tuple[Tensor | None, ...]:
@@ -226,14 +247,17 @@ def gather_multiply(
 ) -> Tensor:
     """As the portable `gather_multiply`."""
     chip, dtype, capacity = table.chip, rows.dtype, table.capacity
-    plan = _plan(chip, dtype.itemsize, device.precision(chip, dtype), view, mirror, epilogue.relu)
+    precision = device.precision(chip, dtype)
+    plan = _plan(chip, dtype.itemsize, precision, view, mirror, epilogue.relu, table.is_fixed)
     rows = aligned(rows, view.groups) if plan.aligns else rows.contiguous()
     for step in plan.preparation:
         weight = step(weight)
-    sources = _sources(table, plan)
+    sources, tile_count = _sources(table, plan), ceil_div(capacity, TILE_ROWS)
     out = rows.new_empty(capacity, view.outputs)
-    plan.variant.launch(
-        ceil_div(capacity, TILE_ROWS) * plan.blocks,
-        (rows, weight, out, *sources, *epilogue.arguments()),
-    )
+    for most_tiles, variant, programs in plan.choices:
+        if tile_count <= most_tiles:
+            variant.launch(
+                tile_count * programs, (rows, weight, out, *sources, *epilogue.arguments())
+            )
+            break
     return out

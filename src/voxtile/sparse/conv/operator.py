@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from voxtile.dtypes import widened
 from voxtile.epilogue import Epilogue
-from voxtile.sparse.conv.autograd import column_sums, gradients, product_along
+from voxtile.sparse.conv.autograd import gradients, product_along
 from voxtile.sparse.rulebook.traced import ROUTE, Route, operator
 
 ROUTED = len(Route._fields)
@@ -45,7 +46,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     found = iter(_GRADIENTS(grad, *ctx.saved_tensors, *ctx.way, *needed[:2]))
     grads: list[Tensor | None] = [None] * len(needed)
     grads[:2] = [next(found) if is_needed else None for is_needed in needed[:2]]
-    grads[2 + ROUTED] = column_sums(grad) if needed[2 + ROUTED] else None
+    grads[2 + ROUTED] = grad.sum(0, dtype=widened(grad.dtype)) if needed[2 + ROUTED] else None
     return tuple(grads)
 
 

@@ -1,29 +1,16 @@
 """The public sparse convolutions: they check their arguments and find the rulebook."""
 
-import math
 from typing import TypedDict, Unpack
 
-import torch
 from torch import Tensor
 
 from voxtile.arguments import PerAxis
 from voxtile.epilogue import Epilogue
-from voxtile.gemm.ops import multiply
-from voxtile.gemm.product import product
-from voxtile.runtime.compiling import remembered, traceable, untraced
-from voxtile.runtime.device import product_dtype
-from voxtile.runtime.operator import is_watched
-from voxtile.sparse.checks import check_floats, float_features, step_up
-from voxtile.sparse.conv.autograd import convolve
-from voxtile.sparse.conv.operator import convolve_traced
+from voxtile.runtime.compiling import traceable, untraced
+from voxtile.sparse.conv.running import run_strided, run_submanifold, run_transposed
 from voxtile.sparse.geometry import Geometry
 from voxtile.sparse.rulebook.book import Rulebook
-from voxtile.sparse.rulebook.domain import Step
-from voxtile.sparse.rulebook.traced import Route
 from voxtile.sparse.tensor import SparseTensor, check_sparse
-
-MAX_WEIGHT_ELEMENTS = 2**30
-PARTS = Epilogue._fields[:6]
 
 
 class Fused(TypedDict, total=False):
@@ -55,10 +42,7 @@ def submanifold_conv(
     `weight` is [Co, *kernel, Ci / groups], with an odd kernel size on every axis. At the sites,
     the result equals `conv3d(x.dense(), weight.movedim(-1, 1), bias, padding="same")`.
     """
-    kernel = checked_kernel(float_features("x", x), len(x.shape), weight, groups)
-    step = x.domain.submanifold(Geometry.centred(len(kernel), kernel, dilation))
-    out = convolve_along(step, x.features, weight, Epilogue(bias, **fused))
-    return SparseTensor.on(step.domain, out)
+    return run_submanifold(x, weight, Epilogue(bias, **fused), groups, dilation)
 
 
 @traceable
@@ -77,10 +61,7 @@ def sparse_conv(
     `weight` is [Co, *kernel, Ci / groups]. At those sites, the result equals
     `conv3d(x.dense(), weight.movedim(-1, 1), bias, stride, padding, dilation, groups)`.
     """
-    kernel = checked_kernel(float_features("x", x), len(x.shape), weight, groups)
-    step = x.domain.coarser(Geometry.of(len(kernel), kernel, stride, padding, dilation))
-    out = convolve_along(step, x.features, weight, Epilogue(bias, **fused))
-    return SparseTensor.on(step.domain, out)
+    return run_strided(x, weight, Epilogue(bias, **fused), groups, (stride, padding, dilation))
 
 
 @traceable
@@ -103,11 +84,15 @@ def sparse_conv_transpose(
     `weight` is [Co, *kernel, Ci / groups]. At the output sites, the result for one group equals
     `conv_transpose3d(x.dense(), weight.movedim(-1, 0), bias, stride, padding, output_padding)`.
     """
-    kernel = checked_kernel(float_features("x", x), len(x.shape), weight, groups)
-    geometry = Geometry.of(len(kernel), kernel, stride, padding, dilation)
-    step = step_up(x, geometry, onto, output_padding)
-    out = convolve_along(step, x.features, weight, Epilogue(bias, **fused))
-    return SparseTensor.on(step.domain, out)
+    return run_transposed(
+        x,
+        weight,
+        Epilogue(bias, **fused),
+        groups,
+        (stride, padding, dilation),
+        onto,
+        output_padding,
+    )
 
 
 @untraced
@@ -133,62 +118,3 @@ def rulebook(
             f"got stride {stride} and padding {padding}"
         )
     return x.domain.submanifold(centred).book
-
-
-def checked_kernel(features: Tensor, axes: int, weight: Tensor, groups: int) -> tuple[int, ...]:
-    """The kernel size of a weight that suits the features of `x`."""
-    check_floats("weight", weight, features.device)
-    kernel = _kernel_size(weight.shape, axes, features.shape[1], groups)
-    if weight.dtype != features.dtype and product_dtype(weight) != product_dtype(features):
-        raise TypeError(f"weight is {weight.dtype} but x.features is {features.dtype}")
-    return kernel
-
-
-@remembered
-def _kernel_size(shape: tuple[int, ...], axes: int, channels: int, groups: int) -> tuple[int, ...]:
-    shape = tuple(shape)
-    if len(shape) != axes + 2 or not 0 < math.prod(shape) <= MAX_WEIGHT_ELEMENTS:
-        raise ValueError(
-            f"weight must be [Co, *kernel, Ci] with {axes} kernel axes "
-            f"and 1 to 2**30 elements, got shape {shape}"
-        )
-    if not isinstance(groups, int) or groups < 1 or shape[0] % groups:
-        raise ValueError(f"groups must divide the {shape[0]} output channels, got {groups!r}")
-    if shape[-1] * groups != channels:
-        raise ValueError(
-            f"weight of shape {shape}, read as [Co, *kernel, Ci / groups] with groups={groups}, "
-            f"takes {shape[-1] * groups} channels but x has {channels}"
-        )
-    return shape[1:-1]
-
-
-def convolve_along(step: Step, rows: Tensor, weight: Tensor, epilogue: Epilogue) -> Tensor:
-    """The output's features, for a weight that `checked_kernel` has passed."""
-    if epilogue.bias is not None or not epilogue.only_biases:
-        _check_parts(epilogue, step.domain.sites.rows, weight.shape[0], rows.device)
-    if rows.dtype != (dtype := product_dtype(rows)):
-        rows = rows.to(dtype)
-    if isinstance(step.book, Route):
-        return convolve_traced(rows, weight, step.book, epilogue)
-    return convolve(rows, weight, step.book, step.to_fine, epilogue)
-
-
-def multiply_rows(rows: Tensor, matrix: Tensor, epilogue: Epilogue) -> Tensor:
-    """The epilogue of rows @ matrix, which needs no sites."""
-    if epilogue.only_biases:
-        return multiply(rows, matrix, epilogue.bias, "relu" if epilogue.relu else None, True)
-    _check_parts(epilogue, rows.shape[0], matrix.shape[1], rows.device)
-    is_ready = (rows.dtype, rows.device) == (matrix.dtype, matrix.device)
-    if torch.is_grad_enabled() or is_watched() or not is_ready or rows.dtype != product_dtype(rows):
-        out = multiply(rows, matrix, None, None, True)
-        return epilogue.apply(out).to(out.dtype)
-    return product(rows, matrix, epilogue.contiguous(), sparse=True)
-
-
-def _check_parts(epilogue: Epilogue, rows: int, outputs: int, device: torch.device) -> None:
-    for name, part in zip(PARTS, epilogue[:6], strict=True):
-        if part is not None:
-            check_floats(name, part, device)
-            shape = (rows, outputs) if name == "residual" else (outputs,)
-            if part.shape != shape:
-                raise ValueError(f"{name} must have shape {shape}, got {tuple(part.shape)}")

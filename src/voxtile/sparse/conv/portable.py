@@ -95,11 +95,11 @@ def weight_gradient(
     rows: Tensor,
     table: Table,
     rows_are_sources: bool,
-    groups: int,
+    view: WeightView,
     dtype: torch.dtype,
 ) -> Tensor:
     """For each tap, the sum over its pairs of outer(grad, rows), in the weight's layout."""
-    grad, rows = _widened(grad), _widened(rows)
+    grad, rows, groups = _widened(grad), _widened(rows), view.groups
     size, taps = _chunk_rows(rows, grad.shape[1]), len(table.pairs_by_tap)
     sums = rows.new_zeros(taps, groups, grad.shape[1] // groups, rows.shape[1] // groups)
     for tap, (total, pairs) in enumerate(zip(sums, table.pairs_by_tap, strict=True)):
@@ -109,4 +109,4 @@ def weight_gradient(
             for of_rows, of_grad in _chunks(pairs if rows_are_sources else pairs[::-1], size):
                 picked = grad.index_select(0, of_grad), rows.index_select(0, of_rows)
                 _add_outer_products(total, *picked)
-    return sums.flatten(1, 2).transpose(0, 1).to(dtype).contiguous()
+    return sums.flatten(1, 2).transpose(0, 1).to(dtype).contiguous().view(view.stored)

@@ -13,7 +13,7 @@ from voxtile.runtime import device
 from voxtile.runtime.indexing import ceil_div, power_of_two
 from voxtile.runtime.launch import Kernel, Variant
 from voxtile.sparse.conv import configs
-from voxtile.sparse.conv.operands import aligned, aligned_channels
+from voxtile.sparse.conv.operands import WeightView, aligned, aligned_channels
 from voxtile.sparse.rulebook.tiled import TiledTable
 
 SUM_TILE = 2048  # partial sums that one program adds at a time
@@ -206,19 +206,23 @@ def weight_gradient(
     rows: Tensor,
     table: TiledTable,
     rows_are_sources: bool,
-    groups: int,
+    view: WeightView,
     dtype: torch.dtype,
 ) -> Tensor:
     """As the portable `weight_gradient`."""
-    channels, taps, inputs = grad.shape[1], table.taps, rows.shape[1] // groups
-    is_depthwise = groups > 1 and channels == groups and inputs == 1
-    groups, precision = 1 if is_depthwise else groups, device.precision(table.chip, rows.dtype)
+    channels, taps, inputs, is_depthwise = (
+        view.stored[0],
+        table.taps,
+        view.stored[-1],
+        view.is_depthwise,
+    )
+    groups, precision = 1 if is_depthwise else view.groups, device.precision(table.chip, rows.dtype)
     shape = groups, channels // groups, taps, inputs
     plan = _plan(table.chip, rows.itemsize, precision, *shape, is_depthwise)
     # Few pairs do not repay the partial sums of many workers.
     workers = min(plan.config.workers, taps + table.capacity * taps // (8 * plan.config.pairs))
     lists, counts = table.pairs
-    out = rows.new_empty(channels, taps, inputs, dtype=dtype)
+    out = rows.new_empty(view.stored, dtype=dtype)
     sums = rows.new_empty(workers, channels * inputs, dtype=torch.float32) if plan.add else out
     operands = aligned(grad, groups), aligned(rows, groups), lists, counts
     sizes = lists.shape[1], table.capacity, int(rows_are_sources), workers

@@ -9,11 +9,11 @@ import triton.language as tl
 from torch import Tensor
 
 from voxtile import tiles
-from voxtile.epilogue import Epilogue
 from voxtile.runtime.indexing import ceil_div, power_of_two
 from voxtile.runtime.launch import Kernel, Variant
 
-TILE_BYTES = 8192
+TILE_BYTES, WARPS, STAGES = 4096, 4, 4
+LEAST_TILES = 8  # that a program sums, to repay its last reduction
 MOST_COLUMNS = 256
 MOST_PARTS = tl.constexpr(512)  # programs that share the rows of a column
 MERGED_COLUMNS = 4
@@ -61,12 +61,13 @@ def measure_columns(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """Welford's method in every lane. `moments` is [parts, 3, WIDTH]."""
     part, parts, columns, real = _part(WIDTH, COLUMNS)
-    counts = tl.zeros((ROWS, COLUMNS), tl.float32)
-    means, squares, steps = counts, counts, tl.zeros((), tl.float32)
-    for tile in range(part, tl.cdiv(count, ROWS), parts):
+    means = tl.zeros((ROWS, COLUMNS), tl.float32)
+    squares, steps = means, tl.zeros((), tl.float32)
+    for tile in tl.range(part, tl.cdiv(count, ROWS), parts, num_stages=STAGES):
         offsets, mask = _tile(tile, count, columns, real, WIDTH, ROWS)
         values = tl.load(rows + offsets, mask).to(tl.float32)
         steps += 1
@@ -75,7 +76,7 @@ def measure_columns(
         means += moved
         squares += apart * (apart - moved)
     last_row = (part + (steps.to(tl.int32) - 1) * parts) * ROWS + tl.arange(0, ROWS)
-    counts += tl.where(last_row < count, steps, steps - 1)[:, None]
+    counts = tl.where(last_row < count, steps, steps - 1)[:, None]
     merged = _merged(counts, means, squares)
     for kind in tl.static_range(3):
         tl.store(moments + (part * 3 + kind) * WIDTH + columns, merged[kind], real)
@@ -91,8 +92,7 @@ def _blend(running: tl.tensor, batch: tl.tensor, real: tl.tensor, momentum: tl.t
 def merge_moments(
     moments: tl.tensor,
     parts: tl.int32,
-    mean: tl.tensor,
-    variance: tl.tensor,
+    statistics: tl.tensor,
     running_mean: tl.tensor,
     running_variance: tl.tensor,
     batches: tl.tensor,
@@ -108,8 +108,8 @@ def merge_moments(
         tl.load(own + WIDTH, mask, other=0),
         tl.load(own + 2 * WIDTH, mask, other=0),
     )
-    tl.store(mean + columns, centre, real)
-    tl.store(variance + columns, squares / count, real)
+    tl.store(statistics + columns, centre, real)
+    tl.store(statistics + WIDTH + columns, squares / count, real)
     if running_mean is not None:
         _blend(running_mean + columns, centre, real, momentum)
     if running_variance is not None:
@@ -122,14 +122,12 @@ def merge_moments(
 def finish_rows(
     rows: tl.tensor,
     count: tl.int32,
-    out: tl.tensor,
-    bias: tl.tensor,
     scale: tl.tensor,
     shift: tl.tensor,
-    residual: tl.tensor,
-    mean: tl.tensor,
-    variance: tl.tensor,
+    statistics: tl.tensor,
     eps: tl.float32,
+    residual: tl.tensor,
+    out: tl.tensor,
     RELU: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -137,8 +135,8 @@ def finish_rows(
 ) -> None:
     tile, _, columns, real = _part(WIDTH, COLUMNS)
     offsets, mask = _tile(tile, count, columns, real, WIDTH, ROWS)
-    values = tl.load(rows + offsets, mask).to(tl.float32)
-    values = tiles.finish(values, columns, real, bias, scale, shift, mean, variance, eps)
+    values, variance = tl.load(rows + offsets, mask).to(tl.float32), statistics + WIDTH
+    values = tiles.finish(values, columns, real, None, scale, shift, statistics, variance, eps)
     tiles.store_finished(out, values, offsets, mask, residual, RELU)
 
 
@@ -147,11 +145,10 @@ def normalise_back(
     grad: tl.tensor,
     count: tl.int32,
     rows: tl.tensor,
-    activated: tl.tensor,
     scale: tl.tensor,
     shift: tl.tensor,
-    mean: tl.tensor,
-    variance: tl.tensor,
+    statistics: tl.tensor,
+    activated: tl.tensor,
     eps: tl.float32,
     sums: tl.tensor,
     grad_rows: tl.tensor,
@@ -160,6 +157,7 @@ def normalise_back(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """Without `grad_rows`, write each part's sums for the shift and the scale. With it, read them.
 
@@ -167,12 +165,12 @@ def normalise_back(
     """
     part, parts, columns, real = _part(WIDTH, COLUMNS)
     for_shift = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for_scale = for_shift
-    for tile in range(part, tl.cdiv(count, ROWS), parts):
+    for_scale, variance = for_shift, statistics + WIDTH
+    for tile in tl.range(part, tl.cdiv(count, ROWS), parts, num_stages=STAGES):
         offsets, mask = _tile(tile, count, columns, real, WIDTH, ROWS)
         passed = tl.load(grad + offsets, mask, other=0).to(tl.float32)
         values = tl.load(rows + offsets, mask, other=0).to(tl.float32)
-        standard = tiles.finish(values, columns, real, None, None, None, mean, variance, eps)
+        standard = tiles.finish(values, columns, real, None, None, None, statistics, variance, eps)
         if activated is not None:
             passed = tiles.relu_gradient(passed, tl.load(activated + offsets, mask))
         elif RELU:
@@ -184,13 +182,32 @@ def normalise_back(
         else:
             if grad_residual is not None:
                 tiles.store_finished(grad_residual, passed, offsets, mask, None, False)
-            passed -= (tl.load(sums + columns, real) / count)[None, :]
-            passed -= standard * (tl.load(sums + WIDTH + columns, real) / count)[None, :]
+            passed -= (tl.load(sums + columns, real) * (1 / count))[None, :]
+            passed -= standard * (tl.load(sums + WIDTH + columns, real) * (1 / count))[None, :]
             passed = tiles.finish(passed, columns, real, None, scale, None, None, variance, eps)
             tiles.store_finished(grad_rows, passed, offsets, mask, None, False)
     if grad_rows is None:
         tl.store(sums + part * 2 * WIDTH + columns, tl.sum(for_shift, 0), real)
         tl.store(sums + (part * 2 + 1) * WIDTH + columns, tl.sum(for_scale, 0), real)
+
+
+@Kernel
+def sum_columns(
+    rows: tl.tensor,
+    count: tl.int32,
+    sums: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """`sums` is [parts, WIDTH]."""
+    part, parts, columns, real = _part(WIDTH, COLUMNS)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for tile in tl.range(part, tl.cdiv(count, ROWS), parts, num_stages=STAGES):
+        offsets, mask = _tile(tile, count, columns, real, WIDTH, ROWS)
+        total += tl.load(rows + offsets, mask, other=0).to(tl.float32)
+    tl.store(sums + part * WIDTH + columns, tl.sum(total, 0), real)
 
 
 class _Plan(NamedTuple):
@@ -199,57 +216,79 @@ class _Plan(NamedTuple):
     measure: Variant
     merge: Variant
     finish: Variant
+    sum_back: Variant
     back: Variant
+    sum: Variant
+
+    def parts(self, count: int) -> int:
+        return min(ceil_div(count, self.rows * LEAST_TILES), MOST_PARTS.value)
 
 
 @cache
 def _plan(width: int, size: int, relu: bool) -> _Plan:
     columns = min(power_of_two(width), MOST_COLUMNS)
-    tile = {"WIDTH": width, "ROWS": TILE_BYTES // size // columns, "COLUMNS": columns}
+    rows = TILE_BYTES // size // columns
+    tile = {"WIDTH": width, "ROWS": rows, "COLUMNS": columns, "num_warps": WARPS}
     return _Plan(
-        tile["ROWS"],
+        rows,
         ceil_div(width, columns),
-        measure_columns.bind(**tile, num_warps=8),
+        measure_columns.bind(**tile, STAGES=STAGES),
         merge_moments.bind(WIDTH=width, COLUMNS=MERGED_COLUMNS),
-        finish_rows.bind(RELU=relu, **tile, num_warps=8),
-        normalise_back.bind(RELU=relu, **tile, num_warps=8),
+        finish_rows.bind(RELU=relu, **tile),
+        normalise_back.bind(RELU=relu, **tile, STAGES=STAGES),
+        normalise_back.bind(RELU=relu, **tile, STAGES=1),
+        sum_columns.bind(**tile, STAGES=STAGES),
     )
 
 
-def statistics(rows: Tensor, running: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
-    """Each column's mean and biased variance, in float32. Updates `running`."""
+@cache
+def _adding(width: int) -> Variant:
+    return sum_columns.bind(WIDTH=width, ROWS=MOST_PARTS.value, COLUMNS=MERGED_COLUMNS, STAGES=1)
+
+
+def _add_parts(partial_sums: Tensor, *shape: int) -> Tensor:
+    (parts, width), sums = partial_sums.shape, partial_sums.new_empty(shape)
+    _adding(width).launch(ceil_div(width, MERGED_COLUMNS), (partial_sums, parts, sums))
+    return sums
+
+
+def column_sums(rows: Tensor) -> Tensor:
+    """In float32. PyTorch takes several times as long over tall, narrow matrices."""
     count, width = rows.shape
     plan = _plan(width, rows.itemsize, False)
-    parts = min(ceil_div(count, plan.rows), MOST_PARTS.value)
-    moments = rows.new_empty(parts, 3, width, dtype=torch.float32)
-    mean, variance = moments.new_empty(width), moments.new_empty(width)
-    plan.measure.launch(parts * plan.blocks, (rows, count, moments))
-    programs = ceil_div(width, MERGED_COLUMNS)
-    plan.merge.launch(programs, (moments, parts, mean, variance, *running))
-    return mean, variance
+    partial_sums = rows.new_empty(parts := plan.parts(count), width, dtype=torch.float32)
+    plan.sum.launch(parts * plan.blocks, (rows, count, partial_sums))
+    return _add_parts(partial_sums, width)
 
 
-def finish(rows: Tensor, epilogue: Epilogue) -> Tensor:
+def statistics(rows: Tensor, updates: tuple[Any, ...]) -> Tensor:
+    """Each column's mean and biased variance: float32 [2, C]."""
     count, width = rows.shape
-    plan, out = _plan(width, rows.itemsize, epilogue.relu), rows.new_empty(count, width)
-    programs = ceil_div(count, plan.rows) * plan.blocks
-    plan.finish.launch(programs, (rows, count, out, *epilogue.arguments()))
+    plan = _plan(width, rows.itemsize, False)
+    moments = rows.new_empty(parts := plan.parts(count), 3, width, dtype=torch.float32)
+    found = moments.new_empty(2, width)
+    plan.measure.launch(parts * plan.blocks, (rows, count, moments))
+    plan.merge.launch(ceil_div(width, MERGED_COLUMNS), (moments, parts, found, *updates))
+    return found
+
+
+def finish(rows: Tensor, *parts: Any) -> Tensor:
+    """`parts` are the scale, shift, statistics, eps and residual, and whether to apply ReLU."""
+    count, width = rows.shape
+    plan, out = _plan(width, rows.itemsize, parts[-1]), rows.new_empty(count, width)
+    plan.finish.launch(ceil_div(count, plan.rows) * plan.blocks, (rows, count, *parts[:-1], out))
     return out
 
 
 def gradients(
-    grad: Tensor, rows: Tensor, activated: Tensor | None, epilogue: Epilogue, for_residual: bool
+    grad: Tensor, saved: tuple[Any, ...], eps: float, relu: bool, for_residual: bool
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Those of the rows, of the shift and the scale as [2, C], and of the residual."""
-    count, width = rows.shape
-    plan = _plan(width, rows.itemsize, epilogue.relu)
-    tile_count = ceil_div(count, plan.rows)
-    parts = min(tile_count, MOST_PARTS.value)
-    _, scale, shift, _, *standardising = epilogue.arguments()
-    shared = grad, count, rows, activated, scale, shift, *standardising
-    partial_sums = rows.new_empty(parts, 2, width, dtype=torch.float32)
-    plan.back.launch(parts * plan.blocks, (*shared, partial_sums, None, None))
-    sums, grad_rows = partial_sums.sum(0), rows.new_empty(count, width)
-    masked = rows.new_empty(count, width) if for_residual and epilogue.relu else None
-    plan.back.launch(tile_count * plan.blocks, (*shared, sums, grad_rows, masked))
+    count, width = grad.shape
+    plan, shared = _plan(width, grad.itemsize, relu), (grad, count, *saved, eps)
+    partial_sums = grad.new_empty(parts := plan.parts(count), 2 * width, dtype=torch.float32)
+    plan.sum_back.launch(parts * plan.blocks, (*shared, partial_sums, None, None))
+    sums, grad_rows = _add_parts(partial_sums, 2, width), grad.new_empty(count, width)
+    masked = grad.new_empty(count, width) if for_residual and relu else None
+    plan.back.launch(ceil_div(count, plan.rows) * plan.blocks, (*shared, sums, grad_rows, masked))
     return grad_rows, sums, grad if for_residual and masked is None else masked

@@ -1,7 +1,6 @@
 """A rulebook joins a fine and a coarse set of sites, and builds each table when first needed."""
 
 from functools import cached_property
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,13 +8,8 @@ from torch import Tensor
 from voxtile.sparse.geometry import Geometry, linear_keys, tap_rule
 from voxtile.sparse.rulebook.sites import Sites, Table
 
-
-class Gather(NamedTuple):
-    """Rows, and the table to read them by. With `mirror`, the table lists the taps backwards."""
-
-    rows: Tensor
-    table: Table
-    mirror: bool = False
+# Rows, the table to read them by, and whether that lists the taps backwards.
+Gather = tuple[Tensor, Table, bool]
 
 
 class Rulebook:
@@ -70,7 +64,7 @@ class Rulebook:
 
     def gather(self, rows: Tensor, to_fine: bool) -> Gather:
         """How to carry `rows` to the other set. The two directions are each other's adjoints."""
-        return Gather((self._coarse if to_fine else self._fine).merge(rows), self.table(to_fine))
+        return (self._coarse if to_fine else self._fine).merge(rows), self.table(to_fine), False
 
 
 class SubmanifoldRulebook(Rulebook):
@@ -104,5 +98,5 @@ class SubmanifoldRulebook(Rulebook):
     def gather(self, rows: Tensor, to_fine: bool) -> Gather:
         if to_fine and self._fine.has_duplicates:
             rows = torch.cat([self._fine.merge(rows), rows])
-            return Gather(rows, self._back_with_duplicates, mirror=True)
-        return Gather(rows, self.to_coarse, mirror=to_fine)
+            return rows, self._back_with_duplicates, True
+        return rows, self.to_coarse, to_fine

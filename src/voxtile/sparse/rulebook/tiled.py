@@ -100,6 +100,8 @@ class TiledTable(Table):
     at tap t. The first element of `row_count` is the number of rows in use.
     """
 
+    is_fixed = False  # in a captured graph, whose kernels may depend on the capacity
+
     def __init__(
         self,
         neighbours: Tensor,

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Hashable
-from typing import Unpack
 
 import torch
 import torch.nn.functional as F
@@ -12,10 +11,10 @@ from voxtile.arguments import PerAxis, per_axis
 from voxtile.dtypes import FLOATS
 from voxtile.epilogue import Epilogue
 from voxtile.nn.conv import checked_weight_shape, initialise
-from voxtile.nn.fusion import takes_fused
+from voxtile.nn.fusion import fusable, parameter
 from voxtile.runtime.compiling import untraced
 from voxtile.sparse.checks import check_floats
-from voxtile.sparse.conv.ops import Fused, checked_kernel, convolve_along, multiply_rows
+from voxtile.sparse.conv.running import checked_kernel, convolve_along, multiply_rows
 from voxtile.sparse.tensor import check_features
 from voxtile.spconv.core import ConvAlgo
 from voxtile.spconv.errors import Misuse
@@ -80,38 +79,39 @@ class SparseConvolution(Windowed):
     def reset_parameters(self) -> None:
         initialise(self.weight, self.bias)
 
-    @takes_fused
+    @fusable
     @untraced
     def forward(
-        self,
-        input: SparseConvTensor,
-        add_input: SparseConvTensor | None = None,
-        **fused: Unpack[Fused],
+        self, input: SparseConvTensor, add_input: SparseConvTensor | None = None
     ) -> SparseConvTensor:
-        """`fused` comes last, after the layer's own residual and activation."""
-        check_tensor(input)
-        rows, weight, bias = input._features, self.weight, self.bias
+        residual = None if add_input is None or self.conv1x1 else add_input._features
+        out = self._convolve(Epilogue(parameter(self, "bias"), None, None, residual), input)
+        if self.act_type is not NO_ACTIVATION:
+            out._features = self._activated(out._features)
+        return out
+
+    def run(self, epilogue: Epilogue, input: SparseConvTensor) -> SparseConvTensor:
+        if self.act_type is NO_ACTIVATION:
+            return self._convolve(epilogue, input)
+        out = self.forward(input)
+        out._features = epilogue._replace(bias=None).apply(out._features).to(out._features.dtype)
+        return out
+
+    def _convolve(self, epilogue: Epilogue, input: SparseConvTensor) -> SparseConvTensor:
+        if not isinstance(input, SparseConvTensor):
+            check_tensor(input)
+        rows, weight = input._features, parameter(self, "weight")
         shape = rows.shape
         if len(shape) != 2 or shape[1] != self.in_channels:
             raise Misuse(f"the layer takes features [N, {self.in_channels}], got {tuple(shape)}")
-        is_activated = self.act_type is not NO_ACTIVATION
-        if fused and (is_activated or add_input is not None):
-            out = self.forward(input, add_input)
-            out._features = Epilogue(**fused).apply(out._features).to(out._features.dtype)
-            return out
         if self.conv1x1:
-            out = self._pointwise(input, weight, Epilogue(bias, **fused))
-        else:
-            if rows.dtype not in FLOATS:
-                check_floats("features", rows)
-            kernel = checked_kernel(rows, len(input.spatial_shape), weight, self.groups)
-            if add_input is not None:
-                fused = {"residual": add_input._features}
-            run = self._inverse if self.inverse else self._windows
-            out = run(input, kernel, weight, Epilogue(bias, **fused))
-        if is_activated:
-            out._features = self._activated(out._features)
-        return out
+            return self._pointwise(input, weight, epilogue)
+        if rows.dtype not in FLOATS:
+            check_floats("features", rows)
+        kernel = checked_kernel(rows, len(input.spatial_shape), weight, self.groups)
+        if self.inverse:
+            return self._inverse(input, kernel, weight, epilogue)
+        return self._windows(input, kernel, weight, epilogue)
 
     def _pointwise(
         self, input: SparseConvTensor, weight: Tensor, epilogue: Epilogue

@@ -47,12 +47,11 @@ class SparseSequential(SparseModule):
         self.add_module(str(len(self)) if name is None else name, module)
 
     def forward(self, input: Any) -> Any:
-        modules, place = list(self), 0
+        modules: list[Any]
+        modules, place = list(self._modules.values()), 0
         while place < len(modules):
             module = modules[place]
-            if is_convolution(module) and (
-                fused := run_fused(modules, place, (input,), SparseConvTensor.replace_feature)
-            ):
+            if is_convolution(module) and (fused := run_fused(modules, place, (input,))):
                 input, place, _ = fused
             elif isinstance(input, SparseConvTensor) and not is_spconv_module(module):
                 input, place = input.replace_feature(module(input.features)), place + 1
