@@ -33,7 +33,7 @@ def around(config, taps):
             return {max(value * sixths // 6, taps) for sixths in (3, 4, 9, 12)}
         if field == "precision":
             return {"tf32x3", "bf16x6"} if "x" in value else set()
-        least, most = (1, 8) if field == "warps" else (16, 256)
+        least, most = {"warps": (1, 8), "rows": (32, 128)}.get(field, (16, 256))
         return {size for size in (value // 2, value * 2) if least <= size <= most}
 
     choices = [{value, *others(field, value)} for field, value in config._asdict().items()]

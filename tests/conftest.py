@@ -69,9 +69,13 @@ def _poison_new_buffers(monkeypatch):
 def _interpret(monkeypatch):
     from triton.runtime.interpreter import InterpreterOptions, interpreter_builder
 
+    from voxtile.sparse.rulebook import sorting
+
     # The interpreter multiplies in float32 whatever the precision, but does not know this name.
     options = InterpreterOptions(allowed_dot_input_precisions=("ieee", "tf32", "tf32x3", "bf16x6"))
     monkeypatch.setattr(interpreter_builder, "options", options)
+    # Its time goes by the number of programs, and every table is sorted.
+    monkeypatch.setattr(sorting.SCANNED_DIGITS, "value", 1024)
     monkeypatch.setattr(devices, "kernel_chip", lambda device: INTERPRETED_CHIP)
 
 

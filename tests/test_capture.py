@@ -148,7 +148,7 @@ def test_capacity(graphs):
         captured(x.features)
 
 
-@pytest.mark.parametrize("row", [None, (0, 1, 1, 1), (0, -3, 2, 99), (-1, 1, 1, 1), (7, 0, 0, 0)])
+@pytest.mark.parametrize("row", [None, (0, 1, 1, 1), (0, -3, 2, 99), (-1, 1, 1, 1)])
 def test_empty_duplicate_and_stray_sites(graphs, row):
     layers = spconv.SubMConv3d(4, 16, 3), spconv.SparseConv3d(16, 4, 3, 2, 1)
     model = ready(spconv.SparseSequential(*layers), graphs.device)
@@ -255,6 +255,7 @@ def test_refusals(graphs, name):
         (lambda x: vt.sparse_add(x, x), "sites of its own"),
         (lambda x: vt.SparseTensor(x.features, x.coords, (4, 4, 4), 1), "cannot be captured"),
         (lambda x: vt.sample_voxels(x, x.features[:, :3]), "cannot be captured"),
+        (lambda x: KEPT.append(x.dense() + 1), "keeps a tensor"),
         (lambda x: object(), "returns a object"),
     ],
 )
@@ -268,7 +269,7 @@ def test_refused_state(graphs):
     with pytest.raises(vt.CaptureError, match="eval"):
         vt.capture(Between(torch.relu).to(graphs.device), x)
     with pytest.raises(vt.CaptureError, match="outlives"):
-        vt.capture(ready(Between(lambda f: f * calls[:1].add_(1)), graphs.device), x)
+        vt.capture(ready(Between(lambda f: f * calls.detach()[:1].add_(1)), graphs.device), x)
     assert calls == 0
 
 

@@ -78,6 +78,13 @@ def test_every_operator_is_in_the_graph(device, training):
     assert graphs == [1, 2, 2]
 
 
+def test_every_operator_trains_on_kernels(kernels):
+    x = scan(20, (8, 8, 8), kernels.device, batch_size=2)
+    inputs = [(x.features, x.coords, x.shape)]
+    check(Everything().to(kernels.device), inputs, "aot_eager", True, fullgraph=True)
+    kernels.assert_ran("multiply_pairs", "reduce_neighbours")
+
+
 def test_compiled_layers_run_our_kernels_and_share_rulebooks(kernels):
     layers = vt.nn.SubmanifoldConv(4, 16), nn.BatchNorm1d(16), vt.nn.SparseConv(16, 16, 2, 2)
     model = vt.nn.Sequential(*layers).to(kernels.device).eval()
@@ -111,3 +118,13 @@ def test_with_graph_breaks(device, kind, training):
     inputs = [(scan(*each, device, kind),) for each in SCANS]
     graphs = check(model.to(device), inputs, "eager", training)
     assert graphs[1] == graphs[3]
+
+
+def test_an_empty_scan_compiles_and_a_lone_site_is_refused_in_training():
+    model = vt.nn.Sequential(vt.nn.SparseConv(4, 4, 2, 2), nn.BatchNorm1d(4)).eval()
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    with torch.no_grad():
+        for x in scan(0, (2, 2, 2), "cpu"), scan(8, (2, 2, 2), "cpu"):
+            torch.testing.assert_close(compiled(x).features, model(x).features)
+    with pytest.raises(RuntimeError, match=">= 2"):
+        compiled(x)

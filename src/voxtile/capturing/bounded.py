@@ -64,7 +64,7 @@ class BoundedSites(DeviceSites):
         sites = cls(torch.empty_like(coords), grid, chip)
         sites.pending, sites.branch = pending, cuda.Branch()
         with sites.branch.working():
-            sites._lookup = sites._enter(coords, sites.coords)
+            sites._copy_and_enter(coords)
         del pending[0]
         return sites
 

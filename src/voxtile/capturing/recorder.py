@@ -65,6 +65,10 @@ def _first_where_unused(handle: Tensor, values: Tensor) -> Tensor:
     return domain_of(handle).sites.first_where_unused(values)
 
 
+def _memory(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
 class Recorder(TorchDispatchMode):
     def __init__(self, domain: Domain, features: Tensor) -> None:
         super().__init__()
@@ -75,6 +79,8 @@ class Recorder(TorchDispatchMode):
         self.batch_size = self.watched(0, domain.sites.grid[0])  # shared by all levels
         self.features = Value(0, (features.dtype, *features.shape[1:]))
         self._numbers: list[Tensor] = []
+        self._given_memory: set[int] = set()  # of the tensors that the model did not make
+        self._varying = {self.features}  # the values that depend on the scan
         self._device, self._refusal = features.device, ""
         self._values = WeakIdKeyDictionary({features: self.features})
 
@@ -100,11 +106,11 @@ class Recorder(TorchDispatchMode):
         raise CaptureError(f"the model cannot be captured: it {reason}")
 
     def refuse_if_kept(self) -> None:
-        """Once the model's result is dropped, none of its rows should be alive."""
+        """Once the result is dropped, nothing that depends on the scan should be alive."""
         for is_collected in False, True:
             if is_collected:
                 gc.collect()
-            if all(value.level is None for value in self._values.values()):
+            if self._varying.isdisjoint(self._values.values()):
                 return
         self.refuse("keeps a tensor that it does not return, which later calls would leave stale")
 
@@ -155,22 +161,26 @@ class Recorder(TorchDispatchMode):
             level = self._level_after(call, func, arguments, tensors, results[0])
             if level is not None and not all(map(self._has_rows, tree_leaves(edited))):
                 self.refuse(f"writes rows into a tensor of a fixed size, in {name}")
+        self._keep(call, results, level, name)
+        return out
+
+    def _keep(self, call: Call, results: list[Any], level: int | None, name: str) -> None:
         for place, each in enumerate(results):
             own = None if place and name == "native_batch_norm" else level
             if isinstance(each, Tensor):
                 self._values[each] = Value(own, (each.dtype, *each.shape[1:]))
             call.outputs.append(self._values[each] if isinstance(each, Tensor) else None)
+        is_from_scan = not (name.startswith("new_") or self._varying.isdisjoint(call.inputs()))
+        if level is not None or is_from_scan:
+            self._varying.update(filter(None, call.outputs))
         self.calls.append(call)
-        return out
 
     def _check_beforehand(
         self, func: OpOverload, arguments: dict[str, Any], tensors: list[Tensor], edited: list[Any]
     ) -> None:
         name, tags = rowwise.name_of(func), func.tags
-        if name == "index":  # only a mask makes its size depend on data
-            tags = (
-                tags if any(each.dtype in (torch.bool, torch.uint8) for each in tensors[1:]) else []
-            )
+        if name == "index" and not {torch.bool, torch.uint8} & {each.dtype for each in tensors[1:]}:
+            tags = []  # only a mask makes its size depend on data
         if torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags:
             self.refuse(f"reads a tensor's data on the host, in {name}")
         if func.namespace == "voxtile" and name in ("union", "picked"):
@@ -179,11 +189,13 @@ class Recorder(TorchDispatchMode):
             self.refuse("mixes rows in a batch norm that has no running statistics to use")
         if torch.Tag.nondeterministic_seeded in tags and arguments.get("dropout_p") != 0:
             self.refuse(f"draws random numbers, in {name}")
-        if any(each is not None and self._is_constant(each) for each in edited):
+        self._given_memory.update(_memory(each) for each in tensors if each not in self._values)
+        if any(
+            each not in self._values or _memory(each) in self._given_memory
+            for each in edited
+            if each is not None
+        ):
             self.refuse(f"edits a tensor that outlives the call, in {name}")
-
-    def _is_constant(self, tensor: Tensor) -> bool:
-        return (tensor if tensor._base is None else tensor._base) not in self._values
 
     def _reach(self, handle: Tensor, near: Tensor, flat: list[int], extra: Any = None) -> None:
         domain = domain_of(handle)

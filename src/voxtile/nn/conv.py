@@ -103,9 +103,9 @@ class SubmanifoldConv(_Convolution):
     @fusable
     @traceable
     def forward(self, x: SparseTensor, **fused: Unpack[Fused]) -> SparseTensor:
-        return self.run(Epilogue(self.bias, **fused), x)
+        return self.forward_with(Epilogue(self.bias, **fused), x)
 
-    def run(self, epilogue: Epilogue, x: SparseTensor) -> SparseTensor:
+    def forward_with(self, epilogue: Epilogue, x: SparseTensor) -> SparseTensor:
         return run_submanifold(x, parameter(self, "weight"), epilogue, self.groups, self.dilation)
 
 
@@ -115,9 +115,9 @@ class SparseConv(_Convolution):
     @fusable
     @traceable
     def forward(self, x: SparseTensor, **fused: Unpack[Fused]) -> SparseTensor:
-        return self.run(Epilogue(self.bias, **fused), x)
+        return self.forward_with(Epilogue(self.bias, **fused), x)
 
-    def run(self, epilogue: Epilogue, x: SparseTensor) -> SparseTensor:
+    def forward_with(self, epilogue: Epilogue, x: SparseTensor) -> SparseTensor:
         window = self.stride, self.padding, self.dilation
         return run_strided(x, self.weight, epilogue, self.groups, window)
 
@@ -144,9 +144,9 @@ class SparseConvTranspose(_Convolution):
     @fusable
     @traceable
     def forward(self, x: SparseTensor, **fused: Unpack[Fused]) -> SparseTensor:
-        return self.run(Epilogue(self.bias, **fused), x)
+        return self.forward_with(Epilogue(self.bias, **fused), x)
 
-    def run(self, epilogue: Epilogue, x: SparseTensor) -> SparseTensor:
+    def forward_with(self, epilogue: Epilogue, x: SparseTensor) -> SparseTensor:
         window = self.stride, self.padding, self.dilation
         return run_transposed(
             x, self.weight, epilogue, self.groups, window, None, self.output_padding
@@ -159,8 +159,8 @@ class SparseInverseConv(_Convolution):
     @fusable
     @traceable
     def forward(self, x: SparseTensor, onto: SparseTensor, **fused: Unpack[Fused]) -> SparseTensor:
-        return self.run(Epilogue(self.bias, **fused), x, onto)
+        return self.forward_with(Epilogue(self.bias, **fused), x, onto)
 
-    def run(self, epilogue: Epilogue, x: SparseTensor, onto: SparseTensor) -> SparseTensor:
+    def forward_with(self, epilogue: Epilogue, x: SparseTensor, onto: SparseTensor) -> SparseTensor:
         window = self.stride, self.padding, self.dilation
         return run_transposed(x, self.weight, epilogue, self.groups, window, onto)

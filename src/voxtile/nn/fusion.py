@@ -25,7 +25,7 @@ _NORM_FORWARD, _RELU_FORWARD = nn.BatchNorm1d.forward, nn.ReLU.forward
 
 
 def fusable(forward: Forward) -> Forward:
-    """Marks a convolution's `forward`. Its class's `run` does the same with a given epilogue."""
+    """Marks a convolution's `forward`. Its class's `forward_with` also takes an epilogue."""
     _FORWARDS.append(forward)
     return forward
 
@@ -114,7 +114,11 @@ def run_fused(
         residual, end = None, end + relu
     bias = parameter(conv, "bias")
     if norm is None:
-        return conv.run(Epilogue(bias, residual=residual, relu=relu), *inputs), end, is_last
+        return (
+            conv.forward_with(Epilogue(bias, residual=residual, relu=relu), *inputs),
+            end,
+            is_last,
+        )
 
     own, kept = norm._parameters, norm._buffers
     if len(own) != 2 or len(kept) != 3:  # some were moved, as DataParallel does
@@ -125,10 +129,13 @@ def run_fused(
         if mean is None or variance is None or torch.is_grad_enabled():
             return None
         epilogue = Epilogue(bias, scale, shift, residual, mean, variance, norm.eps, relu)
-        return conv.run(epilogue, *inputs), end, is_last
+        return conv.forward_with(epilogue, *inputs), end, is_last
     if norm.momentum is None or is_watched():
         return None
-    out, running = conv.run(Epilogue(bias), *inputs), (mean, variance, kept["num_batches_tracked"])
+    out, running = (
+        conv.forward_with(Epilogue(bias), *inputs),
+        (mean, variance, kept["num_batches_tracked"]),
+    )
     if not _suits_kernels(out._features, residual, (scale, shift, *running)):
         out._features = _NORM_FORWARD(norm, out._features)
         return out, place + 2, False

@@ -31,20 +31,24 @@ class DeviceSites(Sites):
     @cached_property
     def _lookup(self) -> tuple[Tensor, int, int, int]:
         """A bitmap and its layout, or a hash table and its slots, with no levels."""
-        return self._enter(self.coords, None)
+        slots, size = hashing.sizes(self.rows, 4)
+        table = self.coords.new_full((size,), -1, dtype=torch.int64)
+        enter(self.coords, None, self.header, table, slots)
+        return table, slots, 0, 0
 
     def _new_header(self, count: int, grid: Grid, lookup: Tensor, size: int, empty: int) -> Tensor:
         return new_header(count, grid, lookup, size, empty)
 
-    def _enter(self, coords: Tensor, copy: Tensor | None) -> tuple[Tensor, int, int, int]:
+    def _copy_and_enter(self, coords: Tensor) -> None:
+        """The header then holds what inspection found."""
         slots, size = hashing.sizes(self.rows, 4)
         table = coords.new_empty(size, dtype=torch.int64)
         self.header = self._new_header(self.rows, self.grid, table, size, -1)
-        enter(coords, copy, self.header, table, slots)
-        return table, slots, 0, 0
+        self._lookup = table, slots, 0, 0
+        enter(coords.contiguous(), self.coords, self.header, table, slots)
 
     def _copy_and_inspect(self, coords: Tensor) -> Inspection:
-        self._lookup = self._enter(coords.contiguous(), self.coords)
+        self._copy_and_enter(coords)
         _, first_outside, duplicates, ungrouped, *_ = self.header.tolist()
         return Inspection(first_outside, bool(duplicates), not ungrouped)
 

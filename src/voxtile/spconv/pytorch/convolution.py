@@ -90,7 +90,8 @@ class SparseConvolution(Windowed):
             out._features = self._activated(out._features)
         return out
 
-    def run(self, epilogue: Epilogue, input: SparseConvTensor) -> SparseConvTensor:
+    @untraced
+    def forward_with(self, epilogue: Epilogue, input: SparseConvTensor) -> SparseConvTensor:
         if self.act_type is NO_ACTIVATION:
             return self._convolve(epilogue, input)
         out = self.forward(input)
