@@ -225,6 +225,7 @@ REFUSED = {
     "broadcast": (lambda f: (f[:, :1] * f[:, 0]).sum(1, keepdim=True) + f, "mixes rows"),
     "batch statistics": (lambda f: F.batch_norm(f, None, None, training=True), "batch norm"),
     "slice": (lambda f: f[:5000], "slice of the rows"),
+    "hidden slice": (lambda f: f[..., :5000, :], "slice of the rows"),
     "count": (lambda f: f / f.shape[0], "number of rows"),
     "length": (lambda f: f * len(f), "number of rows"),
     "branch": (lambda f: f if f.size(0) > 5000 else -f, "number of rows"),
@@ -277,7 +278,7 @@ def test_refused_state(graphs):
     ("last", "captures"),
     [
         (lambda x: {"bev": x.dense().flatten(1, 2).cumsum(-1), "x": [x.coords, None]}, [1, 2, 3]),
-        (lambda x: x.features * x.shape[0], [1, 2, 2]),
+        (lambda x: x.features[:, : x.shape[0]] * x.shape[0], [1, 2, 2]),
         (lambda x: vt.global_pool(x, "max") + vt.global_pool(x), [1, 1, 2]),
         (lambda x: x.features - vt.global_pool(x)[x.coords[:, 0]], [1, 1, 2]),
     ],

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map
 
 COUNTS_ROWS = "uses the number of rows in Python. Only view and reshape may take it, as -1 would do"
 # These show a tensor's values or memory to code that no mode can watch.
@@ -72,7 +72,7 @@ class SizeWatcher(TorchFunctionMode):
         is_ours = _is_ours(sys._getframe(1))
         if name in ("view", "reshape") and self._has_rows(first) and not is_ours:
             args = self._with_inferred_rows(args)
-        args, kwargs = tree_map_only(WatchedSize, operator.index, _unsized((args, kwargs or {})))
+        args, kwargs = tree_map(_plain, (args, kwargs or {}))
         if is_ours:  # our operators only check sizes, and are run again
             return func(*args, **kwargs)
         if name in ESCAPES and self._is_made(first):
@@ -83,10 +83,8 @@ class SizeWatcher(TorchFunctionMode):
             return func(*args, **kwargs)
         if name in ("__len__", "numel", "nelement", "nbytes"):
             self._refuse_count()
-        if name in ("__getitem__", "__setitem__"):  # PyTorch drops a slice that spans the example
-            index = args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
-            if isinstance(index, slice) and index.stop is not None:
-                self._refuse("takes a slice of the rows")
+        if name in ("__getitem__", "__setitem__") and _cuts_rows(args[1], args[0].dim()):
+            self._refuse("takes a slice of the rows")
         if name in ("shape", "size"):
             sizes = (WatchedSize(args[0].shape[0], self._refuse_count), *args[0].shape[1:])
             axis = args[1] if len(args) > 1 else kwargs.get("dim")
@@ -105,9 +103,20 @@ class SizeWatcher(TorchFunctionMode):
         return rows, (-1, *(missing if size == -1 else size for size in rest))
 
 
-def _unsized(arguments: Any) -> Any:
-    """With each torch.Size as a plain tuple, into which a tree map looks."""
-    return tree_map_only(torch.Size, tuple, arguments)
+def _plain(value: Any) -> Any:
+    if isinstance(value, slice):
+        return slice(_plain(value.start), _plain(value.stop), _plain(value.step))
+    if isinstance(value, torch.Size):
+        return torch.Size(map(_plain, value))
+    return operator.index(value) if isinstance(value, WatchedSize) else value
+
+
+def _cuts_rows(index: Any, rank: int) -> bool:
+    """PyTorch drops a slice that spans the example, so no operator would show it."""
+    parts = [part for part in (index if isinstance(index, tuple) else [index]) if part is not None]
+    if len(parts) > rank and parts[0] is Ellipsis:
+        del parts[0]
+    return bool(parts) and isinstance(parts[0], slice) and parts[0].stop is not None
 
 
 def _is_ours(frame: Any) -> bool:
