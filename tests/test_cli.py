@@ -8,8 +8,10 @@ import pytest
 import torch
 from PIL import Image
 
+import voxtile as vt
 from voxtile.cli.demo import scores
 from voxtile.cli.main import main
+from voxtile.cli.occupancy import describe
 
 
 def table_row(output, name):
@@ -64,6 +66,10 @@ def test_bench(tmp_path, capsys):
     [
         (["bench", "missing.ply"], "No such file"),
         (["bench", "short.bin"], "not a whole number of rows"),
+        (["bench", "empty.pcd"], "empty.pcd is empty"),
+        (["bench", "cut.las"], "cut.las"),
+        (["bench", "wide.bin"], "read as 4 float32 columns: voxel_size [0.05, 0.05, 0.05] is too"),
+        (["demo", "--voxel-size", "500"], "give a smaller --voxel-size"),
         (["demo", "short.bin"], "LAS or LAZ"),
         (["demo", "plain.las"], "two classes"),
         (["demo", "--out", "plain.las"], "--out must name a .png"),
@@ -72,10 +78,20 @@ def test_bench(tmp_path, capsys):
 def test_errors_are_one_line(write_survey, tmp_path, monkeypatch, capsys, arguments, message):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "short.bin").write_bytes(bytes(20))
-    write_survey("plain.las", np.eye(3), [1, 1, 1])
+    (tmp_path / "empty.pcd").touch()
+    (np.eye(4, dtype=np.float32) * 1e9).tofile("wide.bin")
+    survey = write_survey("plain.las", np.eye(3), [1, 1, 1])
+    (tmp_path / "cut.las").write_bytes(survey.read_bytes()[:-5])
     assert main(arguments) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+@pytest.mark.parametrize(("size", "advice"), [(0.25, "a smaller"), (0.001, "a larger"), (0.05, "")])
+def test_a_voxel_size_that_does_not_suit_says_so(size, advice):
+    points = torch.rand(10_000, 3, generator=torch.Generator().manual_seed(0))
+    text = describe(len(points), vt.voxelize(points, size).tensor, size)
+    assert text.partition(": try ")[2].removesuffix(" --voxel-size") == advice
 
 
 def test_runs_as_a_module():

@@ -38,6 +38,11 @@ FILES = {
     "windows.PCD": pcd("ascii").replace(b"\n", b"\r\n"),
     "spaced.pcd": pcd("ascii").replace(b"\n", b" \n").replace(b"5 ", b"5\t"),
     "binary.pcd": pcd("binary"),
+    "header.ply": ply("binary_big_endian").replace(b"\n", b"\r\n"),
+    "header.pcd": pcd("binary").replace(b"\n", b"\r\n"),
+    "latin.ply": ply("binary_little_endian").replace(b"element", b"comment Cr\xe9\xe9\nelement"),
+    "latin.pcd": b"# Cr\xe9\xe9\n" + pcd("binary"),
+    "blank.ply": ply("ascii").replace(b"\n4.0", b"\n\n4.0"),
 }
 
 
@@ -67,6 +72,25 @@ def test_truncated(read, name):
         with pytest.raises(ValueError, match=name) as refusal:
             read(name, part)
         assert "\n" not in str(refusal.value)
+
+
+def test_what_follows_the_vertices_of_a_binary_ply_is_left_alone(read):
+    content = FILES["little.ply"]
+    faces = b"element face 2\nproperty list uchar uchar vertex_indices\nend_header"
+    triangle_and_quad = bytes([3, 0, 1, 2, 4, 0, 1, 2, 0])
+    assert_same(read("a.ply", content.replace(b"end_header", faces) + triangle_and_quad), POINTS)
+    assert_same(read("a.ply", content + b"\r\n"), POINTS)
+    with pytest.raises(ValueError, match="unexpected length"):
+        read("a.ply", content.replace(b"property float heat\n", b""))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [(b" 9.0", b"", "lack their heat"), (b"heat", b"body heat", "name has a space")],
+)
+def test_no_field_of_a_ply_is_dropped(read, old, new, message):
+    with pytest.raises(ValueError, match=message):
+        read("a.ply", FILES["ascii.ply"].replace(old, new))
 
 
 def test_one_point(read):

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from torch import Tensor
 
 Columns = dict[str, NDArray[Any]]
 POSITION = "x", "y", "z"
+_PLY_BYTES = {b"char": 1, b"short": 2, b"half": 2, b"int": 4, b"float": 4, b"double": 8}
 
 
 def read_points(
@@ -136,14 +138,39 @@ def _read_numpy(path: Path) -> Columns:
 def _read_ply(path: Path) -> Columns:
     from trimesh.exchange.ply import load_ply
 
-    with path.open("rb") as file:
-        loaded = load_ply(file, fix_texture=False, skip_materials=True)
+    content = io.BytesIO(_ply_of_vertices(path.read_bytes()))
+    loaded = load_ply(content, fix_texture=False, skip_materials=True)
     if "vertices" not in loaded:
         raise _Refusal("it has no vertices")
     # The raw element keeps every property, in the type that the file gives it.
     vertex = loaded["metadata"]["_ply_raw"]["vertex"]
     _check_count(len(loaded["vertices"]), vertex["length"])
-    return _flattened({name: vertex["data"][name] for name in vertex["properties"]})
+    table = {name: vertex["data"][name] for name in vertex["properties"]}
+    for name, values in table.items():
+        if values.dtype == object and "LIST" not in vertex["properties"][name]:
+            raise _Refusal(f"some vertices lack their {name}: a line is cut short")
+    return _flattened(table)
+
+
+def _ply_of_vertices(content: bytes) -> bytes:
+    """trimesh fails on blank lines, comments outside UTF-8 and binary faces of mixed sizes."""
+    end = re.search(rb"^end_header[ \r]*\n", content, re.MULTILINE)
+    if end is None:
+        raise _Refusal("it is cut short or not a PLY file: there is no end_header line")
+    header, data = content[: end.start()], content[end.end() :]
+    header = re.sub(rb"(?m)^(comment|obj_info)\b.*\n", b"", header)
+    if odd := re.search(rb"(?m)^property +(?!list )\S+ +\S+ +\S.*", header):  # trimesh skips it
+        raise _Refusal(f"a property's name has a space: {odd[0].decode(errors='replace')!r}")
+    start, *elements = re.split(rb"(?m)^(?=element\s)", header)
+    if b"ascii" in start:
+        data = re.sub(rb"(?m)^\s*\n", b"", data)
+    elif elements and elements[0].split()[1] == b"vertex" and b" list " not in elements[0]:
+        kinds = re.findall(rb"property\s+u?([a-z]+)(\d*)", elements[0])
+        row = sum(int(bits) // 8 if bits else _PLY_BYTES[kind] for kind, bits in kinds)
+        size = row * int(elements[0].split()[2])
+        if len(elements) > 1 or data[size : size + 3] in (b"\n", b"\r\n"):
+            header, data = start + elements[0], data[:size]
+    return header + b"end_header\n" + data
 
 
 def _read_obj(path: Path) -> Columns:
@@ -166,6 +193,8 @@ def _read_pcd(path: Path) -> Columns:
     from pypcd4 import PointCloud
 
     content = path.read_bytes()
+    end = content.find(b"\nDATA ") + 1  # pypcd4 fails on comments outside UTF-8
+    content = re.sub(rb"(?m)^#.*\n", b"", content[:end]) + content[end:]
     if b"DATA ascii" in content[:4096]:  # pypcd4 takes exactly one space between values
         content = b"\n".join(b" ".join(line.split()) for line in content.splitlines())
     cloud = PointCloud.from_fileobj(io.BytesIO(content))

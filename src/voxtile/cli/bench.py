@@ -13,10 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from voxtile.cli.occupancy import describe
 from voxtile.cli.street import scan_street
 from voxtile.io import read_points
 from voxtile.models import Encoder, UNet
-from voxtile.sparse.conv.ops import rulebook
 from voxtile.sparse.geometry import linear_keys
 from voxtile.sparse.tensor import SparseTensor
 from voxtile.sparse.voxelize import voxelize
@@ -54,19 +54,15 @@ def scene(
             columns, dtype = 4 if columns is None else columns, dtype or "float32"
             source += f", read as {columns} {dtype} columns"
         points = read_points(scan, fields=(), columns=columns, dtype=dtype)
-    voxels = voxelize(points.flip(1), voxel_size).tensor
-    count = len(voxels.features)
-    if count == 0:
-        raise ValueError(f"{scan} has no finite points")
-    taps = float((rulebook(voxels, 3, submanifold=True).input_rows >= 0).sum()) / count
-    print(f"{source}: {len(points):,} points, {count:,} voxels of {voxel_size:g}", end=", ")
-    print(f"{taps:.1f} of 27 taps occupied")
-    if count < len(points) / 100:
-        print("These voxels hold very many points each: try a smaller --voxel-size")
-    elif taps < 1.5:
-        print("Few of these voxels touch another: try a larger --voxel-size")
+    if not points.isfinite().all(1).any():
+        raise ValueError(f"{source} has no finite points")
+    try:
+        voxels = voxelize(points.flip(1), voxel_size).tensor
+        print(f"{source}: {describe(len(points), voxels, voxel_size)}")
+    except ValueError as error:  # the cause may be how a .bin file was read
+        raise ValueError(f"{source}: {error}") from None
     shape = [size - 1 + MARGIN for size in voxels.shape]
-    return SparseTensor(torch.randn(count, CHANNELS), voxels.coords, shape, 1)
+    return SparseTensor(torch.randn(len(voxels.features), CHANNELS), voxels.coords, shape, 1)
 
 
 def _peer(device: torch.device) -> ModuleType | None:

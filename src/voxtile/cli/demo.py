@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from voxtile.cli.occupancy import describe
 from voxtile.cli.picture import draw
 from voxtile.cli.street import street_task
 from voxtile.cli.survey import survey_task
@@ -78,7 +79,9 @@ def demo(
     if out.suffix.lower() != ".png" or not out.parent.is_dir():
         raise ValueError(f"--out must name a .png file in a folder that exists, got {out}")
     task = street_task(voxel_size) if scan is None else survey_task(scan, voxel_size)
-    print(f"Training on {task.description}.\nVoxels of {task.voxel_size:.3g}, on {device}.")
+    example = task.held_out[0].positions
+    counts = describe(len(example), voxelize(example, task.voxel_size).tensor, task.voxel_size)
+    print(f"Training on {task.description}.\nOn {device}. One cloud has {counts}")
     features = task.held_out[0].features.shape[1]
     model = Segmenter(features, len(task.classes), task.voxel_size).to(device)
     commonest = int(_train(model, task, steps).argmax())
