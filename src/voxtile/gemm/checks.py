@@ -73,10 +73,12 @@ def product_shape(
     return *batch, *shape[-2:-1], other[-1]
 
 
-def addend(name: str, tensor: Tensor, a: Tensor, dtype: torch.dtype, shape: Shape) -> Tensor:
+def addend(
+    name: str, tensor: Tensor, a_name: str, a: Tensor, dtype: torch.dtype, shape: Shape
+) -> Tensor:
     """`tensor` as it is added to a product of `a` that has this dtype and shape."""
     tensor = operand(name, tensor)
-    check_alike("a", a, name, tensor, dtype)
+    check_alike(a_name, a, name, tensor, dtype)
     own = tensor.shape
     fits = len(own) <= len(shape)
     for back in range(1, len(own) + 1):

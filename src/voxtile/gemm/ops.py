@@ -51,13 +51,22 @@ def _run(*arguments: Any) -> Tensor:
 
 
 def multiply(
-    a: Tensor, b: Tensor, bias: Tensor | None, activation: Activation, sparse: bool
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    activation: Activation,
+    sparse: bool,
+    names: tuple[str, str] = ("a", "b"),
 ) -> Tensor:
-    """`matmul`. If `a` holds a sparse tensor's rows, no compile depends on their number."""
-    relu, a, b = checks.is_relu(activation), checks.operand("a", a), checks.operand("b", b)
-    shape = checks.product_shape("a", a, a.shape, "b", b)
+    """`matmul`. If `a` holds a sparse tensor's rows, no compile depends on their number.
+
+    `names` are those by which the user knows the operands.
+    """
+    (left, right), relu = names, checks.is_relu(activation)
+    a, b = checks.operand(left, a), checks.operand(right, b)
+    shape = checks.product_shape(left, a, a.shape, right, b)
     if bias is not None:
-        bias = checks.addend("bias", bias, a, portable.result_dtype(a.dtype), shape)
+        bias = checks.addend("bias", bias, left, a, portable.result_dtype(a.dtype), shape)
     if a.ndim > 1 and b.ndim > 1 and not _folds(a, [b], [bias]):
         return _run(a, b, bias, relu, sparse)
     if b.ndim == 1:
@@ -87,12 +96,13 @@ def multiply_twice(
     activation: Activation,
     add1: Tensor | None,
     sparse: bool,
+    names: tuple[str, str, str] = ("a", "b0", "b1"),
 ) -> Tensor:
-    """`matmul_chain`, with `sparse` as in `multiply`."""
-    relu = checks.is_relu(activation)
-    a, b0, b1 = checks.operand("a", a), checks.operand("b0", b0), checks.operand("b1", b1)
-    middle = checks.product_shape("a", a, a.shape, "b0", b0)
-    shape = checks.product_shape("a @ b0", a, middle, "b1", b1)
+    """`matmul_chain`, with `sparse` and `names` as in `multiply`."""
+    (left, inner, right), relu = names, checks.is_relu(activation)
+    a, b0, b1 = checks.operand(left, a), checks.operand(inner, b0), checks.operand(right, b1)
+    middle = checks.product_shape(left, a, a.shape, inner, b0)
+    shape = checks.product_shape(f"{left} @ {inner}", a, middle, right, b1)
     if a.dtype == torch.int8:
         raise TypeError(
             "matmul_chain takes floats, since its intermediate keeps their dtype: got int8"
@@ -102,9 +112,9 @@ def multiply_twice(
     listed: Sequence[Any] = (
         add0 if isinstance(add0, (tuple, list)) else [] if add0 is None else [add0]
     )
-    addends = [checks.addend("add0", tensor, a, a.dtype, middle) for tensor in listed]
+    addends = [checks.addend("add0", tensor, left, a, a.dtype, middle) for tensor in listed]
     if add1 is not None:
-        add1 = checks.addend("add1", add1, a, a.dtype, shape)
+        add1 = checks.addend("add1", add1, left, a, a.dtype, shape)
     if a.ndim == 1 and b0.ndim + b1.ndim > 4:
         raise ValueError(f"with batched b0 or b1, a must be a matrix, got {tuple(a.shape)}")
 

@@ -38,10 +38,8 @@ class Linear(SparseModule, nn.Linear):
         self.activation = activation
 
     def forward(self, input: Rows) -> Rows:
-        weight = self.weight.mT
-        return _on_rows(
-            input, lambda x, sparse: multiply(x, weight, self.bias, self.activation, sparse)
-        )
+        rest, names = (self.weight.mT, self.bias, self.activation), ("input", "weight.mT")
+        return _on_rows(input, lambda x, sparse: multiply(x, *rest, sparse, names))
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, activation={self.activation!r}"
@@ -76,7 +74,8 @@ class MLP(SparseModule):
         last: nn.Linear
         first, last = self._modules.values()  # type: ignore[assignment]
         rest = first.weight.mT, last.weight.mT, first.bias, self.activation, last.bias
-        return _on_rows(input, lambda x, sparse: multiply_twice(x, *rest, sparse))
+        names = "input", "the first weight.mT", "the last weight.mT"
+        return _on_rows(input, lambda x, sparse: multiply_twice(x, *rest, sparse, names))
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}"

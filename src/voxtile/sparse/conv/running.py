@@ -101,12 +101,13 @@ def convolve_along(step: Step, rows: Tensor, weight: Tensor, epilogue: Epilogue)
 
 def multiply_rows(rows: Tensor, matrix: Tensor, epilogue: Epilogue) -> Tensor:
     """The epilogue of rows @ matrix, which needs no sites."""
+    names = "features", "weight"
     if epilogue.only_biases:
-        return multiply(rows, matrix, epilogue.bias, "relu" if epilogue.relu else None, True)
+        return multiply(rows, matrix, epilogue.bias, "relu" if epilogue.relu else None, True, names)
     _check_parts(epilogue, rows.shape[0], matrix.shape[1], rows.device)
     is_ready = (rows.dtype, rows.device) == (matrix.dtype, matrix.device)
     if torch.is_grad_enabled() or is_watched() or not is_ready or rows.dtype != product_dtype(rows):
-        out = multiply(rows, matrix, None, None, True)
+        out = multiply(rows, matrix, None, None, True, names)
         return epilogue.apply(out).to(out.dtype)
     return product(rows, matrix, epilogue.contiguous(), sparse=True)
 
