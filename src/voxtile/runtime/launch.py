@@ -8,6 +8,8 @@ import torch
 import triton
 import triton.language as tl
 
+from voxtile.runtime import disk_cache
+
 Argument = torch.Tensor | int | float | None
 Sizes = int | tuple["Sizes", ...]
 
@@ -98,11 +100,14 @@ class Variant:
 
     def _compile(self, arguments: tuple[Argument, ...]) -> Any:
         constants = dict(self.constants)
-        if triton.runtime.driver.active.get_current_target().backend != "cuda":
-            constants.pop("maxnreg", None)
         # `do_not_specialize` does not reach into tuples.
         sizes = (_stand_in(part, constants["LONG"]) for part in self.sizes)
-        return self.kernel.jit.warmup(*arguments, *sizes, grid=(1,), **constants)
+        with disk_cache.naming_faults():
+            if triton.runtime.driver.active.get_current_target().backend != "cuda":
+                constants.pop("maxnreg", None)
+            binary = self.kernel.jit.warmup(*arguments, *sizes, grid=(1,), **constants)
+            disk_cache.check_whole(binary.kernel)
+        return binary
 
     def launch(self, programs: int, arguments: tuple[Any, ...]) -> None:
         if programs == 0:
@@ -119,7 +124,8 @@ class Variant:
         known = self.binaries.get(key)
         if known is None:
             binary = self.compile(arguments)
-            known = binary.run, binary.function, binary.packed_metadata  # `run` loads the function
+            with disk_cache.naming_faults():  # `run` builds the launcher and loads the function
+                known = binary.run, binary.function, binary.packed_metadata
             # The AMD backend also specialises on buffer sizes, so there Triton keeps choosing.
             if not torch.version.hip:
                 self.binaries[key] = known
