@@ -55,6 +55,7 @@ class BoundedSites(DeviceSites):
     """
 
     table_type = _BranchedTable
+    orders_streams = True
     pending: list[tuple[Tensor, Room]]
     branch: cuda.Branch
 

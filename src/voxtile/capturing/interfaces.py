@@ -18,7 +18,7 @@ def contents(x: Sparse) -> tuple[Tensor, Grid, torch.dtype]:
     """The coordinates, which may be unchecked, their grid, and the dtype that users see."""
     if isinstance(x, SparseTensor):
         domain = x.domain
-        return domain.sites.coords, domain.sites.grid, domain.coords_dtype
+        return domain.on_stream().coords, domain.sites.grid, domain.coords_dtype
     if not isinstance(x, SparseConvTensor):
         raise TypeError(
             f"a captured model takes a SparseTensor or a SparseConvTensor, got {type(x).__name__}"

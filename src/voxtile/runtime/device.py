@@ -46,6 +46,11 @@ def kernels(name: str) -> ModuleType:
     return import_module(f"voxtile.{name}")
 
 
+def current_stream(gpu: int) -> int:
+    """The handle of the current stream on the GPU with this index. -1 is any other device."""
+    return 0 if gpu < 0 else torch._C._cuda_getCurrentRawStream(gpu)
+
+
 def tf32_allowed() -> bool:
     """Whether the user lets float32 products round their operands to TF32."""
     # This getter also reflects allow_tf32 and set_float32_matmul_precision.

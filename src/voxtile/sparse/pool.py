@@ -13,7 +13,6 @@ from voxtile.sparse.checks import float_features, refuse_second_derivative, step
 from voxtile.sparse.geometry import Geometry
 from voxtile.sparse.rulebook.book import Rulebook
 from voxtile.sparse.rulebook.domain import Domain, Step
-from voxtile.sparse.rulebook.sites import Sites
 from voxtile.sparse.rulebook.traced import ROUTE, Route, TracedDomain, domain_of, rows_operator
 from voxtile.sparse.segments import Reduction
 from voxtile.sparse.tensor import SparseTensor
@@ -82,10 +81,11 @@ def global_pool(x: SparseTensor, reduce: Reduction = "mean") -> Tensor:
     if isinstance(domain, TracedDomain):
         pooled: Tensor = torch.ops.voxtile.pool_samples(rows, domain.handle, reduce)
         return pooled
-    return _pool_samples(rows, domain.sites, reduce)
+    return _pool_samples(rows, domain, reduce)
 
 
-def _pool_samples(rows: Tensor, sites: Sites, reduction: Reduction) -> Tensor:
+def _pool_samples(rows: Tensor, domain: Domain, reduction: Reduction) -> Tensor:
+    sites = domain.on_stream()
     parts = min(rows.shape[0] // (PART_ROWS * max(sites.grid[0], 1)) + 1, MOST_PARTS)
     return sites.samples.reduce(rows, reduction, parts=parts)
 
@@ -115,7 +115,7 @@ def pool_along(
     if isinstance(step.book, Route):
         out: Tensor = torch.ops.voxtile.pool(rows, *step.book, reduction, relu, share)
         return out
-    rows = start.sites.merge(rows, reduction)
+    rows = start.on_stream().merge(rows, reduction)
     arguments = step.book, step.to_fine, reduction, relu
     if rows.requires_grad and torch.is_grad_enabled():
         out = _Pool.apply(rows, share, *arguments)
@@ -166,6 +166,6 @@ rows_operator(
 rows_operator(
     "pool_samples",
     "Tensor handle, str reduction",
-    lambda rows, handle, reduction: _pool_samples(rows, domain_of(handle).sites, reduction),
+    lambda rows, handle, reduction: _pool_samples(rows, domain_of(handle), reduction),
     lambda rows, handle, _: rows.new_empty(handle.shape[2], rows.shape[1]),
 )

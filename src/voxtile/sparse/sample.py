@@ -54,7 +54,7 @@ def sample_voxels(
     if normalize:
         total = weights.where(table.neighbours >= 0, 0).sum(1, keepdim=True)
         weights = weights / total.where(total > 0, 1)
-    out: Tensor = _Blend.apply(x.domain.sites.merge(rows), weights.contiguous(), table)
+    out: Tensor = _Blend.apply(x.domain.on_stream().merge(rows), weights.contiguous(), table)
     return out
 
 

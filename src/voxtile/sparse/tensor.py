@@ -110,7 +110,9 @@ class SparseTensor:
     @property
     def coords(self) -> Tensor:
         """A copy of the coordinates. To move sites, make a new SparseTensor."""
-        return self.domain.sites.coords.to(self.domain.coords_dtype, copy=True)
+        domain = self.domain
+        sites = domain.sites if is_dynamo_compiling() else domain.on_stream()
+        return sites.coords.to(domain.coords_dtype, copy=True)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -148,7 +150,7 @@ class SparseTensor:
         if isinstance(domain, TracedDomain):
             dense: Tensor = torch.ops.voxtile.dense(self._features, domain.handle)
         else:
-            dense = domain.sites.dense(self._features)
+            dense = domain.on_stream().dense(self._features)
         return dense
 
     def __repr__(self) -> str:
@@ -167,6 +169,6 @@ def check_sparse(name: str, value: SparseTensor) -> None:
 rows_operator(
     "dense",
     "Tensor handle",
-    lambda rows, handle: domain_of(handle).sites.dense(rows),
+    lambda rows, handle: domain_of(handle).on_stream().dense(rows),
     lambda rows, handle: rows.new_empty(handle.shape[2], rows.shape[1], *handle.shape[3:]),
 )

@@ -24,6 +24,13 @@ def _sites(coords: Tensor, grid: Grid) -> Sites:
     return sites
 
 
+def _sites_among(sites: Sites, coords: Tensor) -> Sites:
+    """Some or all of the rows of `sites`, in their order."""
+    some = _sites(coords, sites.grid)
+    some.has_duplicates, some.is_grouped = sites.has_duplicates, sites.is_grouped
+    return some
+
+
 class Step(NamedTuple):
     """The way from a set of sites to those of an operator's output."""
 
@@ -42,13 +49,33 @@ class Domain:
     def __init__(self, sites: Sites, coords_dtype: torch.dtype) -> None:
         self.sites = sites
         self.coords_dtype = coords_dtype
-        self._submanifold: dict[Geometry, Rulebook] = {}
-        self._reached: dict[tuple[Geometry, Grid, bool], Step] = {}
+        self._gpu = sites.coords.get_device() if sites.coords.is_cuda else -1
+        self._by_stream = {device.current_stream(self._gpu): sites}
+        self._submanifold: dict[tuple[Sites, Geometry], Rulebook] = {}
+        self._reached: dict[tuple[Sites, Geometry, Grid, bool], Step] = {}
         _BY_COORDS[id(sites.coords)] = self
 
     @cached_property
-    def _given(self) -> "WeakKeyDictionary[Domain, dict[Geometry, Rulebook]]":
+    def _given(self) -> "WeakKeyDictionary[Domain, dict[tuple[Sites, Geometry], Rulebook]]":
         return WeakKeyDictionary()
+
+    def on_stream(self) -> Sites:
+        """The sites to work with. Each stream has its own lookups and rulebooks.
+
+        They are built on demand, so a user could neither wait for them nor keep them alive.
+        """
+        stream = device.current_stream(self._gpu)
+        return self._by_stream.get(stream) or self._for_another(stream)
+
+    def _for_another(self, stream: int) -> Sites:
+        sites = self.sites
+        if sites.orders_streams:
+            return sites
+        if sites.coords.is_cuda:
+            if torch.cuda.is_current_stream_capturing():  # a graph must use those of its warm-up
+                return [*self._by_stream.values()][-1]
+            sites.coords.record_stream(torch.cuda.current_stream(sites.device))
+        return self._by_stream.setdefault(stream, _sites_among(sites, sites.coords))
 
     @staticmethod
     def checked(coords: Tensor, grid: Grid) -> "Domain":
@@ -73,7 +100,7 @@ class Domain:
         grid, rows = self.sites.grid, sum(each.sites.rows for each in domains)
         if rows > MAX_SITES:
             raise ValueError(f"the tensors have {rows} rows in all, and the limit is 2**29")
-        joined = _sites(torch.cat([each.sites.coords for each in domains]), grid)
+        joined = _sites(torch.cat([each.on_stream().coords for each in domains]), grid)
         same_site = tap_rule(Geometry.centred(len(grid) - 1, 1, 1), False)
         return Domain(joined.reach(same_site, grid), self.coords_dtype)
 
@@ -82,18 +109,18 @@ class Domain:
 
     def picked(self, rows: Tensor) -> "Domain":
         """The sites of some rows, which come in ascending order."""
-        sites = _sites(self.sites.coords.index_select(0, rows), self.sites.grid)
-        sites.has_duplicates, sites.is_grouped = self.sites.has_duplicates, self.sites.is_grouped
-        return Domain(sites, self.coords_dtype)
+        sites = self.on_stream()
+        return Domain(_sites_among(sites, sites.coords.index_select(0, rows)), self.coords_dtype)
 
     def around(self, coords: Tensor, geometry: Geometry) -> Table:
         """The rows in the windows at int32 `coords`, which may repeat and lie outside the grid."""
-        return self.sites.table(_sites(coords, self.sites.grid), tap_rule(geometry, True))
+        return self.on_stream().table(_sites(coords, self.sites.grid), tap_rule(geometry, True))
 
     def submanifold(self, geometry: Geometry) -> "Step":
-        book = self._submanifold.get(geometry)
+        key = sites, _ = self.on_stream(), geometry
+        book = self._submanifold.get(key)
         if book is None:
-            book = self._submanifold[geometry] = SubmanifoldRulebook(geometry, self.sites)
+            book = self._submanifold[key] = SubmanifoldRulebook(geometry, sites)
         return Step(book, self, False)
 
     def coarser(self, geometry: Geometry) -> "Step":
@@ -110,25 +137,27 @@ class Domain:
 
     def reach(self, geometry: Geometry, grid: Grid, to_fine: bool) -> "Step":
         """To the sites of `grid` that these reach."""
-        key = geometry, grid, to_fine
+        near = self.on_stream()
+        key = near, geometry, grid, to_fine
         step = self._reached.get(key)
         if step is None:
-            far = self.sites.reach(tap_rule(geometry, to_fine), within_limits(grid))
-            fine, coarse = (far, self.sites) if to_fine else (self.sites, far)
+            far = near.reach(tap_rule(geometry, to_fine), within_limits(grid))
+            fine, coarse = (far, near) if to_fine else (near, far)
             made = Step(Rulebook(geometry, fine, coarse), Domain(far, self.coords_dtype), to_fine)
             step = self._reached.setdefault(key, made)
         return step
 
     def onto(self, far: "Domain", geometry: Geometry, to_fine: bool) -> "Step":
         """To given sites."""
-        known = self._reached.get((geometry, far.sites.grid, to_fine))
+        start, end = self.on_stream(), far.on_stream()
+        known = self._reached.get((start, geometry, end.grid, to_fine))
         if known is not None and known.domain is far:
             return known
-        known = far._reached.get((geometry, self.sites.grid, not to_fine))
+        known = far._reached.get((end, geometry, start.grid, not to_fine))
         if known is not None and known.domain is self:
             return Step(known.book, far, to_fine)
         fine, coarse = (far, self) if to_fine else (self, far)
-        books = fine._given.setdefault(coarse, {})
-        if geometry not in books:
-            books[geometry] = Rulebook(geometry, fine.sites, coarse.sites)
-        return Step(books[geometry], far, to_fine)
+        books, key = fine._given.setdefault(coarse, {}), (fine.on_stream(), geometry)
+        if key not in books:
+            books[key] = Rulebook(geometry, fine.on_stream(), coarse.on_stream())
+        return Step(books[key], far, to_fine)

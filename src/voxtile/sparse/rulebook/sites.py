@@ -10,6 +10,7 @@ from torch import Tensor
 
 from voxtile.runtime.device import Chip
 from voxtile.sparse.geometry import MAX_SITES, Geometry, Grid, TapRule, linear_keys, tap_rule
+from voxtile.sparse.rulebook.runs import Run, runs_of
 from voxtile.sparse.segments import Reduction, Segments
 
 
@@ -49,9 +50,15 @@ class Table:
         """Each target row's number of sources: [targets, 1]."""
         return (self.neighbours >= 0).sum(1, keepdim=True, dtype=torch.int32)
 
+    def runs(self, pairs: int) -> list[Run]:
+        known = self.__dict__.setdefault("_runs", {})  # which kernels never need
+        if pairs not in known:
+            known[pairs] = runs_of(self.neighbours, pairs)
+        return known[pairs]  # type: ignore[no-any-return]
+
     @cached_property
     def pairs_by_tap(self) -> list[tuple[Tensor, Tensor]]:
-        """Each tap's source rows and target rows, for the portable products."""
+        """Each tap's source rows and target rows, for the portable reductions."""
         pairs = []
         for sources in self.neighbours.unbind(1):
             targets = torch.nonzero(sources >= 0)[:, 0]
@@ -61,6 +68,8 @@ class Table:
 
 class Sites(ABC):
     """Coordinates that nobody edits, and a way to find the lowest row at a site."""
+
+    orders_streams = False  # so that its lookups and tables may serve several
 
     def __init__(self, coords: Tensor, grid: Grid) -> None:
         self.coords = coords  # int32, contiguous, [rows, 1 + axes]

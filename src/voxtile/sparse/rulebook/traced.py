@@ -95,7 +95,7 @@ operator(
 operator(
     "coords",
     "(Tensor handle) -> Tensor",
-    lambda handle: domain_of(handle).sites.coords.clone(),
+    lambda handle: domain_of(handle).on_stream().coords.clone(),
     lambda handle: handle.new_empty(handle.shape[1], handle.dim() - 2, dtype=torch.int32),
 )
 
@@ -141,6 +141,9 @@ class TracedDomain:
 
     @property
     def sites(self) -> Self:
+        return self
+
+    def on_stream(self) -> Self:
         return self
 
     @property

@@ -131,7 +131,7 @@ class SparseConvTensor:
                 raise IndexError(f"indices lie outside batch_size and shape {located.grid}")
             x = SparseTensor(x.features, located.coords % sizes, located.grid[1:], located.grid[0])
         if x.domain.sites.has_duplicates:
-            owners, order, offsets = x.domain.sites.duplicates
+            owners, order, offsets = x.domain.on_stream().duplicates
             last = order[offsets[owners + 1] - 1]
             x = prune(x, last == torch.arange(len(last), device=last.device))
         return x.dense() if channels_first else x.dense().movedim(1, -1).contiguous()

@@ -5,8 +5,10 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from voxtile.runtime.compiling import untraced
+from voxtile.runtime.device import current_stream
 from voxtile.sparse.geometry import Geometry, Grid
 from voxtile.sparse.rulebook.domain import Domain, Step
 from voxtile.sparse.rulebook.sites import OutsideGrid
@@ -71,7 +73,7 @@ class Placement:
     every edit.
     """
 
-    __slots__ = ("__weakref__", "located", "shown")
+    _copied_on: int | None = None  # the handle of the stream that filled `shown`
 
     def __init__(self, shown: Tensor | None, located: Located | None) -> None:
         self.shown, self.located = shown, located
@@ -95,10 +97,22 @@ class Placement:
             assert self.located is not None
             self.shown = self.located.coords.clone()
             _BY_INDICES[id(self.shown)] = self
+            if self.shown.is_cuda and not is_dynamo_compiling():
+                self._copied_on = current_stream(self.shown.get_device())
+        elif self._copied_on is not None and self.shown.is_cuda:
+            self._await_copy(self.shown)
         return self.shown
 
+    @untraced
+    def _await_copy(self, shown: Tensor) -> None:
+        """Users who move to another stream cannot know that asking for indices started a copy."""
+        if current_stream(shown.get_device()) != self._copied_on:
+            if not torch.cuda.is_current_stream_capturing():  # which began by synchronising
+                torch.cuda.synchronize(shown.device)
+            self._copied_on = None
+
     def locate(self, grid: Grid) -> Located:
-        known, shown = self.located, self.shown
+        known, shown = self.located, None if self.shown is None else self.indices
         if known is not None and known.grid == grid and (shown is None or known.matches(shown)):
             return known
         self.located = located = Located.of(self.indices, tuple(map(int, grid)))

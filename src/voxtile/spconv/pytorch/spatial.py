@@ -12,5 +12,5 @@ class RemoveDuplicate(SparseModule):
 
     @untraced
     def forward(self, x: SparseConvTensor) -> SparseConvTensor:
-        lowest = native(x)[0].domain.sites.duplicates.owners
+        lowest = native(x)[0].domain.on_stream().duplicates.owners
         return x.select_by_index(lowest == torch.arange(len(lowest), device=lowest.device))

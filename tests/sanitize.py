@@ -1,0 +1,71 @@
+"""Run every kernel on awkward shapes, for a memory checker to watch.
+
+PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck python tests/sanitize.py
+"""
+
+import torch
+from oracle import random_coords
+from product_oracle import prefer_kernels
+from pytest import MonkeyPatch
+from sparse_operators import NAMES, Operator
+from test_capture import Rerun, scan
+
+import voxtile as vt
+
+
+def train(function, *tensors):
+    out = function(*(tensor.requires_grad_() for tensor in tensors))
+    out.backward(out.detach())
+
+
+def exercise_sparse(device, dtype, rows, channels):
+    shape = 5, 7, 11
+    for name in NAMES:
+        if name.startswith("native"):
+            coords = random_coords(rows, shape, 2, duplicates=rows // 40).to(device)
+            features = torch.randn(len(coords), channels).to(device, dtype)
+            Operator(name, channels).to(device, dtype).train_at(features, coords, shape, 2)
+
+
+def exercise_points(device, rows):
+    points = torch.rand(rows, 5, device=device) * 9 - 1
+    train(lambda cloud: vt.voxelize(cloud, 0.7).tensor.features, points)
+    train(lambda cloud: vt.voxelize([cloud, cloud[1:]], 0.7, (0, 7)).tensor.features, points)
+    train(lambda cloud: vt.voxelize_capped(cloud, 0.7, (0, 7), 3, 50).points, points)
+
+
+def exercise_dense(device, dtype):
+    def new(*shape):
+        return torch.randn(shape).to(device, dtype)
+
+    for x in new(1, 3, 5, 7, 37), new(1, 5, 7, 9, 8).movedim(-1, 1), new(2, 3, 4, 9, 9)[..., 1::2]:
+        train(lambda x: vt.pad(x, (2, -1, 1, 3, 2, 0), ("circular", "reflect", "replicate")), x)
+        train(vt.relu, x)
+    for m, n, k in (1, 1, 1), (17, 1, 33), (131, 67, 259):
+        train(vt.matmul, new(m, k), new(n, k).T)
+    chain = new(131, 33), new(33, 77), new(77, 5)
+    train(lambda *operands: vt.matmul_chain(*operands, activation="relu"), *chain)
+
+
+def exercise_capture(device):
+    """The second scan overflows the first one's buffers."""
+    model = vt.models.UNet(4, 3, stem=16, down=[(16, 1)], up=[(16, 1)]).to(device).eval()
+    captured = vt.capture(model, scan(64, (4, 4, 4), device))
+    captured(scan(70, (4, 5, 6), device))
+
+
+if __name__ == "__main__":
+    patches = MonkeyPatch()
+    prefer_kernels(patches)
+    patches.setattr("voxtile.capturing.cuda.Graph", Rerun)  # a graph needs the caching allocator
+    torch.manual_seed(0)
+    for dtype, rows, channels in (
+        (torch.float16, 129, 18),
+        (torch.float32, 2, 6),
+        (torch.half, 7, 256),
+    ):
+        exercise_sparse("cuda", dtype, rows, channels)
+        exercise_points("cuda", rows)
+        exercise_dense("cuda", dtype)
+    exercise_capture("cuda")
+    torch.cuda.synchronize()
