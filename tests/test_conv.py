@@ -16,6 +16,7 @@ from oracle import (
 
 import voxtile as vt
 from voxtile.runtime import device as devices
+from voxtile.sparse.conv import portable
 
 HALVES = torch.float16, torch.bfloat16
 
@@ -55,6 +56,23 @@ def test_many_rows(device, kind):
     """Enough for several chunks on the CPU, and for several spans and teams on a GPU."""
     layer = Layer(kind, (200, 160), (3, 3), (1, 1), (1, 1), (1, 1))
     check_layer(layer, device, torch.float32, 64, 72, count=40_000, duplicates=500)
+
+
+@pytest.mark.parametrize("on_windows", [False, True])
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("kind", KINDS)
+def test_both_portable_routes(monkeypatch, kind, seed, on_windows):
+    monkeypatch.setattr(portable, "_windows_repay", lambda *_: on_windows)
+    monkeypatch.setattr(portable, "CPU_WINDOWS", 1)  # the least band is 64 rows
+    check_layer(Layer.random(kind, seed), "cpu", torch.float32, 6, 10, 200, 9 * (seed % 2))
+
+
+def test_an_infinite_gradient_reaches_only_occupied_taps(backend):
+    x = vt.SparseTensor(torch.ones(2, 1), torch.tensor([[0, 0], [0, 1]]), (3,), 1)
+    weight = torch.ones(1, 3, 1, device=backend.device, requires_grad=True)
+    out = vt.submanifold_conv(x.to(backend.device), weight).features
+    out.backward(out.new_tensor([[torch.inf], [2]]))
+    assert weight.grad.flatten().tolist() == [2, torch.inf, torch.inf]
 
 
 def test_pairs_of_several_spans(kernels, monkeypatch):

@@ -79,6 +79,18 @@ def test_evaluation_is_the_convolution_alone(kernels, monkeypatch, kind):
     assert kernels.launches == alone != {}
 
 
+@pytest.mark.parametrize("kind", ["submanifold", "narrow", "pointwise", "depthwise"])
+@torch.no_grad()
+def test_evaluation_fuses_on_the_cpu(monkeypatch, kind):
+    monkeypatch.setattr("voxtile.epilogue.CPU_CHUNK", 1000)
+    conv = CONVS[kind]()
+    model = randomised(vt.nn.Sequential(conv, nn.BatchNorm1d(24, eps=0.3))).eval()
+    x, residual = scan(conv.in_channels, "cpu"), torch.randn(150, 24)
+    expected = one_by_one(copy.deepcopy(model).double(), x.to(torch.float64))
+    forbid(monkeypatch, "batch_norm")
+    assert_near(model(x, residual=residual, relu=True).features, (expected + residual).relu())
+
+
 @pytest.mark.parametrize(
     ("dtype", "channels", "options", "residual", "relu"),
     [

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+CPU_CHUNK = 2**17  # elements
+
 
 class Epilogue(NamedTuple):
     bias: Tensor | None = None
@@ -57,6 +59,20 @@ class Epilogue(NamedTuple):
         if self.residual is not None:
             values = values + self.residual
         return torch.relu(values) if self.relu else values
+
+    def overwrite(self, values: Tensor) -> Tensor:
+        """`apply`, for a matrix of sums that nothing else needs, autograd included.
+
+        On a CPU, fresh memory for each step would cost more in page faults than the step does.
+        """
+        if not values.is_cpu or (self.only_biases and self.bias is None and not self.relu):
+            return self.apply(values)
+        size, residual = max(CPU_CHUNK // max(values.shape[1], 1), 1), self.residual
+        for top in range(0, len(values), size):
+            band = slice(top, top + size)
+            own = self if residual is None else self._replace(residual=residual[band])
+            values[band] = own.apply(values[band])
+        return values
 
 
 NO_EPILOGUE = Epilogue()

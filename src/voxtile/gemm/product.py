@@ -154,7 +154,7 @@ def product(a: Tensor, b: Tensor, epilogue: Epilogue, sparse: bool = False) -> T
         epilogue.bias is None or a.dtype in (epilogue.bias.dtype, torch.int8)
     ):
         return _by_pytorch(a, b, epilogue)
-    return epilogue.apply(portable.unrounded_product(a, b)).to(a.dtype)
+    return epilogue.overwrite(portable.unrounded_product(a, b)).to(a.dtype)
 
 
 @lru_cache(maxsize=1024)

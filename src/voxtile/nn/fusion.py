@@ -102,7 +102,8 @@ def run_fused(
         return None
     if type(conv).__call__ is not nn.Module.__call__:
         return None
-    if not is_dynamo_compiling() and device.kernel_chip(rows.device) is None:
+    has_kernels = is_dynamo_compiling() or device.kernel_chip(rows.device) is not None
+    if not has_kernels and torch.is_grad_enabled():
         return None
     norm, end = None, place + 1
     if end < count and type(modules[end]) in NORMS and not _is_observed(modules[end]):
@@ -130,7 +131,7 @@ def run_fused(
             return None
         epilogue = Epilogue(bias, scale, shift, residual, mean, variance, norm.eps, relu)
         return conv.forward_with(epilogue, *inputs), end, is_last
-    if norm.momentum is None or is_watched():
+    if norm.momentum is None or not has_kernels or is_watched():
         return None
     out, running = (
         conv.forward_with(Epilogue(bias), *inputs),

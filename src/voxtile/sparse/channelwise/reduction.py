@@ -61,4 +61,4 @@ def _portable(
             out.index_add_(0, targets, values)
     if reduction == "mean":
         out /= table.counts.clamp(min=1)
-    return epilogue.apply(out).to(rows.dtype)
+    return epilogue.overwrite(out).to(rows.dtype)

@@ -1,4 +1,6 @@
-"""The two products of sparse convolution in PyTorch, on runs of rows that stay in cache."""
+"""The two products of sparse convolution in PyTorch: tap by tap, or on whole windows."""
+
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -6,92 +8,130 @@ from torch import Tensor
 
 from voxtile.dtypes import widened
 from voxtile.epilogue import Epilogue
-from voxtile.runtime.indexing import power_of_two, round_up
+from voxtile.runtime.indexing import round_up
 from voxtile.sparse.conv.operands import WeightView
-from voxtile.sparse.rulebook.runs import Run
 from voxtile.sparse.rulebook.sites import Table
 
-CPU_ELEMENTS, DEVICE_ELEMENTS = 2**20, 2**26  # of a run's gathered rows
-LEAST_TAP_PAIRS = 256  # on average, in a run. Fewer would not repay reading a wide weight
+CPU_CHUNK = 2**19  # elements of a chunk of rows, which then stays in cache between its three passes
+CPU_WINDOWS = 2**20
+DEVICE_CHUNK = 2**26
 ONEDNN_LEAST_WORK = 2**21  # multiplications that repay its 10 microseconds a call
-ONEDNN_LEAST_MATRIX = 2**11  # elements. With fewer, it gains less than copying its result takes
+ONEDNN_MOST_DEPTH = 1024  # it adds terms one by one, and more would cost float32 its accuracy
 
 
 def _widened(values: Tensor) -> Tensor:
     return values.to(widened(values.dtype)).contiguous()
 
 
-def _runs(table: Table, rows: Tensor, other_channels: int) -> tuple[list[Run], int]:
-    """Also gives the pairs of the longest."""
-    elements = CPU_ELEMENTS if rows.is_cpu else DEVICE_ELEMENTS
-    pairs = elements // power_of_two(max(rows.shape[1], other_channels))
-    runs = table.runs(max(pairs, LEAST_TAP_PAIRS * table.neighbours.shape[1]))
-    return runs, max((len(run.sources) for run in runs), default=0)
+def _chunk_rows(rows: Tensor, outputs: int) -> int:
+    elements = CPU_CHUNK if rows.is_cpu else DEVICE_CHUNK
+    return max(elements >> (max(rows.shape[1], outputs) - 1).bit_length(), 1024)
 
 
-def _picked(rows: Tensor, picks: Tensor, room: Tensor) -> Tensor:
-    """Fresh memory for each run would cost more in page faults than the copy does."""
-    return torch.index_select(rows, 0, picks, out=room[: len(picks)])
+def _chunks(pairs: tuple[Tensor, Tensor], size: int) -> Iterable[tuple[Tensor, Tensor]]:
+    sources, targets = pairs
+    if len(sources) <= size:
+        return [pairs]
+    return zip(sources.split(size), targets.split(size), strict=True)
 
 
 def _by_group(rows: Tensor, groups: int) -> Tensor:
     """[groups, rows, channels of one group]."""
-    return rows.view(len(rows), groups, rows.shape[1] // groups).transpose(0, 1)
+    return rows.reshape(len(rows), groups, rows.shape[1] // groups).transpose(0, 1)
 
 
-class _Multiplier:
-    """Multiplies a stretch of gathered rows by one tap's matrices."""
+def _windows_repay(table: Table, inputs: int, outputs: int) -> bool:
+    """Whether multiplying empty taps too costs less than listing and adding up the occupied ones.
 
-    def __init__(self, weight: Tensor, gathered: Tensor, mirror: bool) -> None:
-        """`weight` is [groups, outputs, taps, inputs]."""
-        self.groups, outputs, _, inputs = weight.shape
-        by_tap = weight.to(gathered.dtype).permute(2, 0, 3, 1).squeeze(1).unbind()
-        self._matrices, self._gathered = by_tap[:: -1 if mirror else 1], gathered
-        self._packed: dict[int, Tensor] = {}
-        suits = gathered.is_cpu and gathered.dtype == torch.float32 and self.groups == 1
-        suits &= inputs * outputs >= ONEDNN_LEAST_MATRIX and torch.backends.mkldnn.is_available()
-        self._onednn_rows = max(ONEDNN_LEAST_WORK // (inputs * outputs), 32) if suits else torch.inf
+    The costs are nanoseconds on one core of an AMD EPYC.
+    """
+    (targets, taps), product = table.neighbours.shape, inputs * outputs / 50
+    slowdown = 1 if taps * inputs <= ONEDNN_MOST_DEPTH else 2
+    whole = targets * taps * (6 + inputs / 6 + slowdown * product)
+    return whole < table.pair_count * (60 + 0.6 * (inputs + outputs) + product) + taps * 40_000
 
-    def __call__(self, tap: int, start: int, out: Tensor) -> None:
-        count, matrix, groups = len(out), self._matrices[tap], self.groups
-        if count >= self._onednn_rows:
-            # On AMD's processors oneDNN is twice as fast as the BLAS. It compiles code for each row
-            # count, so it gets only eight counts in each doubling.
-            rows = self._gathered[start : start + round_up(count, 1 << count.bit_length() - 4)]
-            if tap not in self._packed:
-                self._packed[tap] = matrix.T.contiguous()
-            product = torch.ops.mkldnn._linear_pointwise
-            out.copy_(product(rows, self._packed[tap], None, "none", [], "")[:count])
-        elif groups == 1:
-            torch.mm(self._gathered[start : start + count], matrix, out=out)
-        else:
-            rows = _by_group(self._gathered[start : start + count], groups)
-            _by_group(out, groups).copy_(torch.bmm(rows, matrix))
+
+def _windows(rows: Tensor, table: Table) -> Iterator[tuple[slice, Tensor]]:
+    """Bands of target rows, each with its taps' source rows side by side. Empty taps are zero."""
+    (targets, taps), channels = table.neighbours.shape, rows.shape[1]
+    size = max((CPU_WINDOWS if rows.is_cpu else DEVICE_CHUNK) // (taps * channels), 64)
+    padded, room = F.pad(rows, (0, 0, 1, 0)), rows.new_empty(min(size, targets) * taps, channels)
+    for top in range(0, targets, size):
+        picks = table.windows[top : top + size].view(-1)
+        picked = torch.index_select(padded, 0, picks, out=room[: len(picks)])
+        yield slice(top, top + size), picked.view(-1, taps * channels)
+
+
+def _suits_onednn(rows: Tensor, count: int, matrix: Tensor) -> bool:
+    """On AMD's processors it is twice as fast as the BLAS."""
+    return (
+        count >= 32
+        and count * matrix.numel() >= ONEDNN_LEAST_WORK
+        and matrix.shape[1] <= ONEDNN_MOST_DEPTH
+        and rows.is_cpu
+        and rows.dtype == torch.float32
+        and torch.backends.mkldnn.is_available()
+    )
+
+
+def _linear(rows: Tensor, matrix: Tensor) -> Tensor:
+    if not _suits_onednn(rows, len(rows), matrix):
+        return F.linear(rows, matrix)
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(rows, matrix, None, "none", [], "")
+    return product
+
+
+def _picked_linear(rows: Tensor, picks: Tensor, matrices: Tensor) -> Tensor:
+    """Each group of rows[picks] times the transpose of its matrix."""
+    if matrices.shape[0] > 1:
+        picked = _by_group(rows.index_select(0, picks), len(matrices))
+        return torch.bmm(picked, matrices.mT).transpose(0, 1).flatten(1)
+    count, matrix = len(picks), matrices[0]
+    if _suits_onednn(rows, count, matrix):
+        # It compiles code for each row count, so it gets only four counts in each doubling.
+        picks = F.pad(picks, (0, round_up(count, 1 << count.bit_length() - 3) - count))
+    return _linear(rows.index_select(0, picks), matrix)[:count]
+
+
+def _multiply_windows(rows: Tensor, table: Table, matrix: Tensor) -> Tensor:
+    out = rows.new_empty(len(table.neighbours), len(matrix))
+    for band, windows in _windows(rows, table):
+        out[band] = _linear(windows, matrix)
+    return out
+
+
+def _multiply_taps(rows: Tensor, table: Table, matrices: Sequence[Tensor], outputs: int) -> Tensor:
+    size = _chunk_rows(rows, outputs)
+    if table.identity_tap is None:
+        out = rows.new_zeros(len(table.neighbours), outputs)
+    else:
+        out = rows.new_empty(len(rows), outputs)
+        matrix = _widened(matrices[table.identity_tap])
+        own, _ = table.pairs_by_tap[table.identity_tap]
+        for sources, place in zip(own.split(size), out.split(size), strict=True):
+            place.copy_(_picked_linear(rows, sources, matrix))
+    for tap, pairs in enumerate(table.pairs_by_tap):
+        if tap != table.identity_tap:
+            matrix = _widened(matrices[tap])
+            for sources, targets in _chunks(pairs, size):
+                # No target repeats within a tap, so the sum's order is fixed on any device.
+                out.index_add_(0, targets, _picked_linear(rows, sources, matrix))
+    return out
 
 
 def gather_multiply(
     rows: Tensor, table: Table, mirror: bool, weight: Tensor, view: WeightView, epilogue: Epilogue
 ) -> Tensor:
     """Row r of the result sums weight[g, :, t] @ rows[table[r, t]] over taps t, in each group g."""
-    out, rows = rows.new_empty(len(table.neighbours), view.outputs), _widened(rows)
-    runs, most = _runs(table, rows, view.outputs)
-    gathered = rows.new_zeros(most + most // 8, rows.shape[1])  # products may read past their rows
-    products = rows.new_empty(1 + most, view.outputs)
-    products[0] = 0
-    multiply, residual = _Multiplier(view.of(weight), gathered, mirror), epilogue.residual
+    dtype, rows, weight = rows.dtype, _widened(rows), view.of(weight)
     with torch.autocast(rows.device.type, enabled=False):
-        for run in runs:
-            start = 0
-            _picked(rows, run.sources, gathered)
-            for tap, count in enumerate(run.counts):
-                if count:
-                    multiply(tap, start, products[1 + start : 1 + start + count])
-                    start += count
-            # This adds each row's taps in their order, on any device.
-            sums = F.embedding_bag(run.places, products, mode="sum")
-            own = epilogue if residual is None else epilogue._replace(residual=residual[run.rows])
-            out[run.rows] = own.apply(sums)
-    return out
+        if view.groups == 1 and _windows_repay(table, rows.shape[1], view.outputs):
+            matrix = _widened(weight[0].flip(1) if mirror else weight[0]).flatten(1)
+            out = _multiply_windows(rows, table, matrix)
+        else:
+            matrices = weight.unbind(2)[:: -1 if mirror else 1]
+            out = _multiply_taps(rows, table, matrices, view.outputs)
+    return epilogue.overwrite(out).to(dtype)
 
 
 def _add_outer_products(total: Tensor, grad: Tensor, rows: Tensor) -> None:
@@ -104,6 +144,30 @@ def _add_outer_products(total: Tensor, grad: Tensor, rows: Tensor) -> None:
         total.baddbmm_(_by_group(grad, groups).mT, _by_group(rows, groups))
 
 
+def _sum_windows(of_targets: Tensor, of_sources: Tensor, table: Table) -> Tensor:
+    """[the targets' channels, taps, the sources' channels]."""
+    taps, channels = table.neighbours.shape[1], of_sources.shape[1]
+    sums = of_targets.new_zeros(of_targets.shape[1], taps * channels)
+    for band, windows in _windows(of_sources, table):
+        sums.addmm_(of_targets[band].T, windows)
+    return sums.view(-1, taps, channels)
+
+
+def _sum_taps(
+    grad: Tensor, rows: Tensor, table: Table, rows_are_sources: bool, groups: int
+) -> Tensor:
+    size, taps = _chunk_rows(rows, grad.shape[1]), len(table.pairs_by_tap)
+    sums = rows.new_zeros(taps, groups, grad.shape[1] // groups, rows.shape[1] // groups)
+    for tap, (total, pairs) in enumerate(zip(sums, table.pairs_by_tap, strict=True)):
+        if tap == table.identity_tap:
+            _add_outer_products(total, grad, rows)
+        else:
+            for of_rows, of_grad in _chunks(pairs if rows_are_sources else pairs[::-1], size):
+                picked = grad.index_select(0, of_grad), rows.index_select(0, of_rows)
+                _add_outer_products(total, *picked)
+    return sums.flatten(1, 2).transpose(0, 1)
+
+
 def weight_gradient(
     grad: Tensor,
     rows: Tensor,
@@ -113,18 +177,13 @@ def weight_gradient(
     dtype: torch.dtype,
 ) -> Tensor:
     """For each tap, the sum over its pairs of outer(grad, rows), in the weight's layout."""
-    grad, rows, groups = _widened(grad), _widened(rows), view.groups
-    (runs, most), taps = _runs(table, rows, grad.shape[1]), table.neighbours.shape[1]
-    sums = rows.new_zeros(taps, groups, grad.shape[1] // groups, rows.shape[1] // groups)
-    order = -1 if rows_are_sources else 1
-    sources, targets = (grad, rows)[::order]
-    rooms = [each.new_empty(most, each.shape[1]) for each in (sources, targets)]
-    for run in runs:
-        picked = (
-            _picked(sources, run.sources, rooms[0]).split(run.counts),
-            _picked(targets[run.rows], run.targets, rooms[1]).split(run.counts),
-        )
-        for total, of_grad, of_rows in zip(sums, *picked[::order], strict=True):
-            if len(of_rows):
-                _add_outer_products(total, of_grad, of_rows)
-    return sums.flatten(1, 2).transpose(0, 1).to(dtype).contiguous().view(view.stored)
+    grad, rows = _widened(grad), _widened(rows)
+    suits = view.groups == 1 and _windows_repay(table, rows.shape[1], grad.shape[1])
+    # An infinity times an empty tap's zeros would be NaN.
+    if not (suits and (grad if rows_are_sources else rows).sum().isfinite()):
+        sums = _sum_taps(grad, rows, table, rows_are_sources, view.groups)
+    elif rows_are_sources:
+        sums = _sum_windows(grad, rows, table)
+    else:
+        sums = _sum_windows(rows, grad, table).transpose(0, 2)
+    return sums.to(dtype).contiguous().view(view.stored)

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from voxtile.runtime.device import Chip
 from voxtile.sparse.geometry import MAX_SITES, Geometry, Grid, TapRule, linear_keys, tap_rule
-from voxtile.sparse.rulebook.runs import Run, runs_of
 from voxtile.sparse.segments import Reduction, Segments
 
 
@@ -50,15 +49,18 @@ class Table:
         """Each target row's number of sources: [targets, 1]."""
         return (self.neighbours >= 0).sum(1, keepdim=True, dtype=torch.int32)
 
-    def runs(self, pairs: int) -> list[Run]:
-        known = self.__dict__.setdefault("_runs", {})  # which kernels never need
-        if pairs not in known:
-            known[pairs] = runs_of(self.neighbours, pairs)
-        return known[pairs]  # type: ignore[no-any-return]
+    @cached_property
+    def pair_count(self) -> int:
+        return int(torch.count_nonzero(self.neighbours >= 0))
+
+    @cached_property
+    def windows(self) -> Tensor:
+        """`neighbours`, contiguous and counted from 1, for the portable products."""
+        return torch.add(self.neighbours, 1, out=self.neighbours.new_empty(self.neighbours.shape))
 
     @cached_property
     def pairs_by_tap(self) -> list[tuple[Tensor, Tensor]]:
-        """Each tap's source rows and target rows, for the portable reductions."""
+        """Each tap's source rows and target rows, likewise."""
         pairs = []
         for sources in self.neighbours.unbind(1):
             targets = torch.nonzero(sources >= 0)[:, 0]
