@@ -67,6 +67,18 @@ def test_both_portable_routes(monkeypatch, kind, seed, on_windows):
     check_layer(Layer.random(kind, seed), "cpu", torch.float32, 6, 10, 200, 9 * (seed % 2))
 
 
+@pytest.mark.parametrize("side", [70, 140])
+def test_long_sums_of_a_narrow_weight_gradient(device, side):
+    x = random_tensor(200_000, (side,) * 3, 4, device)
+    weight = torch.randn(4, 3, 3, 3, 4, device=device)
+    gradients = []
+    for dtype in torch.float32, torch.float64:
+        leaf = weight.to(dtype, copy=True).requires_grad_()
+        out = vt.submanifold_conv(x.to(dtype), leaf).features
+        gradients += torch.autograd.grad(out, leaf, out.detach())
+    assert_near(*gradients, torch.float32, roundings=2)
+
+
 def test_an_infinite_gradient_reaches_only_occupied_taps(backend):
     x = vt.SparseTensor(torch.ones(2, 1), torch.tensor([[0, 0], [0, 1]]), (3,), 1)
     weight = torch.ones(1, 3, 1, device=backend.device, requires_grad=True)

@@ -1,6 +1,7 @@
 """The two products of sparse convolution in PyTorch: tap by tap, or on whole windows."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +17,7 @@ CPU_CHUNK = 2**19  # elements of a chunk of rows, which then stays in cache betw
 CPU_WINDOWS = 2**20
 DEVICE_CHUNK = 2**26
 ONEDNN_LEAST_WORK = 2**21  # multiplications that repay its 10 microseconds a call
-ONEDNN_MOST_DEPTH = 1024  # it adds terms one by one, and more would cost float32 its accuracy
+MOST_DEPTH = 1024  # of a sum whose terms a library may add one by one, and keep float32 accuracy
 
 
 def _widened(values: Tensor) -> Tensor:
@@ -46,7 +47,7 @@ def _windows_repay(table: Table, inputs: int, outputs: int) -> bool:
     The costs are nanoseconds on one core of an AMD EPYC.
     """
     (targets, taps), product = table.neighbours.shape, inputs * outputs / 50
-    slowdown = 1 if taps * inputs <= ONEDNN_MOST_DEPTH else 2
+    slowdown = 1 if taps * inputs <= MOST_DEPTH else 2
     whole = targets * taps * (6 + inputs / 6 + slowdown * product)
     return whole < table.pair_count * (60 + 0.6 * (inputs + outputs) + product) + taps * 40_000
 
@@ -67,7 +68,7 @@ def _suits_onednn(rows: Tensor, count: int, matrix: Tensor) -> bool:
     return (
         count >= 32
         and count * matrix.numel() >= ONEDNN_LEAST_WORK
-        and matrix.shape[1] <= ONEDNN_MOST_DEPTH
+        and matrix.shape[1] <= MOST_DEPTH
         and rows.is_cpu
         and rows.dtype == torch.float32
         and torch.backends.mkldnn.is_available()
@@ -134,10 +135,18 @@ def gather_multiply(
     return epilogue.overwrite(out).to(dtype)
 
 
+def _outer_products(left: Tensor, right: Tensor) -> Tensor:
+    """Their sum over the rows."""
+    size = MOST_DEPTH if left.is_cpu else DEVICE_CHUNK
+    pieces = zip(left.split(size), right.split(size), strict=True)
+    total: Tensor = reduce(Tensor.add_, (a.T @ b for a, b in pieces))
+    return total
+
+
 def _add_outer_products(total: Tensor, grad: Tensor, rows: Tensor) -> None:
     groups, outputs, inputs = total.shape
     if groups == 1:
-        total[0].addmm_(grad.T, rows)
+        total += _outer_products(grad, rows)
     elif outputs == inputs == 1:
         total[:, 0, 0] += (grad * rows).sum(0)
     else:
@@ -149,7 +158,7 @@ def _sum_windows(of_targets: Tensor, of_sources: Tensor, table: Table) -> Tensor
     taps, channels = table.neighbours.shape[1], of_sources.shape[1]
     sums = of_targets.new_zeros(of_targets.shape[1], taps * channels)
     for band, windows in _windows(of_sources, table):
-        sums.addmm_(of_targets[band].T, windows)
+        sums += _outer_products(of_targets[band], windows)
     return sums.view(-1, taps, channels)
 
 
@@ -180,10 +189,12 @@ def weight_gradient(
     grad, rows = _widened(grad), _widened(rows)
     suits = view.groups == 1 and _windows_repay(table, rows.shape[1], grad.shape[1])
     # An infinity times an empty tap's zeros would be NaN.
-    if not (suits and (grad if rows_are_sources else rows).sum().isfinite()):
-        sums = _sum_taps(grad, rows, table, rows_are_sources, view.groups)
-    elif rows_are_sources:
-        sums = _sum_windows(grad, rows, table)
-    else:
-        sums = _sum_windows(rows, grad, table).transpose(0, 2)
+    suits = suits and bool((grad if rows_are_sources else rows).sum().isfinite())
+    with torch.autocast(rows.device.type, enabled=False):
+        if not suits:
+            sums = _sum_taps(grad, rows, table, rows_are_sources, view.groups)
+        elif rows_are_sources:
+            sums = _sum_windows(grad, rows, table)
+        else:
+            sums = _sum_windows(rows, grad, table).transpose(0, 2)
     return sums.to(dtype).contiguous().view(view.stored)
