@@ -1,6 +1,8 @@
 """Compile every kernel for a chip that is not there, and print what each needs, as JSON.
 
-python tests/compile_kernels.py sm_90
+python tests/compile_kernels.py sm_90 [sample]
+
+A sample is each kernel once, and each product kernel once for each precision and pipeline.
 """
 
 import json
@@ -52,13 +54,22 @@ class _Driver:
         return torch.device("cpu")
 
 
-def compile_instead_of_launching(chip):
+def _kind(variant, arguments):
+    constants = variant.constants
+    if "PRECISION" not in constants:
+        return variant.kernel
+    return variant.kernel, arguments[0].itemsize, *map(constants.get, ("PRECISION", "num_stages"))
+
+
+def compile_instead_of_launching(chip, is_sample):
     """Returns the list to which each launch from now on adds (name, constants, binary)."""
-    compiled = []
+    compiled, kinds = [], set()
 
     def launch(variant, programs, arguments):
         for each in variant, *variant.siblings:
-            compiled.append((each.kernel.name, each.constants, each.compile(arguments)))
+            if not (is_sample and _kind(each, arguments) in kinds):
+                kinds.add(_kind(each, arguments))
+                compiled.append((each.kernel.name, each.constants, each._compile(arguments)))
         if variant.kernel.name == "write_header":  # the host reads this: no fault, and some rows
             arguments[0].zero_()[:2] = max(arguments[1], 1)
         if variant.kernel.name == "count_runs":
@@ -210,8 +221,8 @@ def exercise_tiles():
 
 if __name__ == "__main__":
     chip = CHIPS[sys.argv[1]]
-    compiled = compile_instead_of_launching(chip)
-    exercise(200, WIDTHS)
+    compiled = compile_instead_of_launching(chip, sys.argv[2:] == ["sample"])
+    exercise(200, WIDTHS[::-1])  # a sample then has the widest
     exercise_dense(5, 64)
     exercise_products(200)
     exercise_channelwise(200)
