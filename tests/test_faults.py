@@ -144,6 +144,12 @@ def test_refusals_name_the_argument(device, name):
     assert_same_bits(operator.train_at(features, coords, *grid), expected)
 
 
+@pytest.mark.parametrize("interface", ["native", "spconv"])
+def test_a_weight_past_the_limit_is_refused_before_it_is_allocated(interface):
+    with pytest.raises(ValueError, match=r"limit is 2\*\*30"):
+        Operator(f"{interface} submanifold", 2**20)
+
+
 @every_operator
 def test_second_derivative_is_right_or_raises(device, name):
     operator = Operator(name, 2).to(device, torch.float64)

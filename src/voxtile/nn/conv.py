@@ -13,7 +13,12 @@ from voxtile.nn.containers import SparseModule
 from voxtile.nn.fusion import fusable, parameter
 from voxtile.runtime.compiling import traceable
 from voxtile.sparse.conv.ops import Fused
-from voxtile.sparse.conv.running import run_strided, run_submanifold, run_transposed
+from voxtile.sparse.conv.running import (
+    MAX_WEIGHT_ELEMENTS,
+    run_strided,
+    run_submanifold,
+    run_transposed,
+)
 from voxtile.sparse.geometry import MAX_AXES, Geometry
 from voxtile.sparse.tensor import SparseTensor
 
@@ -34,7 +39,10 @@ def checked_weight_shape(
             f"in_channels and out_channels must be positive multiples of groups, "
             f"got {in_channels}, {out_channels} and {groups}"
         )
-    return out_channels, *kernel, in_channels // groups
+    shape = out_channels, *kernel, in_channels // groups
+    if math.prod(shape) > MAX_WEIGHT_ELEMENTS:
+        raise ValueError(f"the weight would have shape {shape}, and the limit is 2**30 elements")
+    return shape
 
 
 def initialise(weight: Tensor, bias: Tensor | None) -> None:
