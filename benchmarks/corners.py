@@ -1,6 +1,6 @@
 """Every operator through every interface, at three sizes, worst first.
 
-python benchmarks/corners.py scenes.npz [--device cpu] [--match WORD] [--compiled]
+python benchmarks/corners.py scenes.npz [--device cpu] [--match WORD] [--compiled] [--no-large]
 """
 
 import argparse
@@ -144,10 +144,13 @@ def main():
     parser.add_argument("--device", default="cuda", choices=["cpu", "cuda"])
     parser.add_argument("--match", default="", help="only operators whose name holds this")
     parser.add_argument("--compiled", action="store_true", help="also through torch.compile")
+    parser.add_argument("--no-large", action="store_true", help="that size is slow on a CPU")
     given = parser.parse_args()
+    sizes = [size for size in SIZES if not (given.no_large and size == "large")]
     place = {"device": given.device, "dtype": torch.half if given.device == "cuda" else torch.float}
     results = {}
-    for size, scale in SIZES.items():
+    for size in sizes:
+        scale = SIZES[size]
         for cases in sparse_cases, point_cases, dense_cases:
             torch.compiler.reset()
             for *case, ours, peer, theirs in cases(given.scenes, scale, place, given.compiled):
@@ -156,11 +159,11 @@ def main():
                     times = [[seconds(step, given.device) for step in pair] for pair in pairs]
                     results.setdefault((*case, peer), {})[size] = times
     print("Microseconds (and the peer's time over ours) for inference / training")
-    row("Operator", "Interface", "Peer", *SIZES)
+    row("Operator", "Interface", "Peer", *sizes)
     for case, by_size in sorted(
         results.items(), key=lambda r: min(b / a for a, b in r[1]["usual"])
     ):
-        cells = ([f"{1e6 * a:.0f} ({b / a:.2f}x)" for a, b in each] for each in by_size.values())
+        cells = ([f"{1e6 * a:.0f} ({b / a:.3g}x)" for a, b in each] for each in by_size.values())
         row(*case, *map(" / ".join, cells))
 
 

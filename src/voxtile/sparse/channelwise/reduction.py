@@ -53,10 +53,11 @@ def _portable(
         if terms.by_pair is not None:
             values *= terms.by_pair[targets, tap, None]
         if terms.of_targets is not None and terms.of_sources is not None:
-            values = values.where(ties(terms.of_targets[targets], terms.of_sources[sources]), 0)
+            own = terms.of_targets.index_select(0, targets)
+            values = values.where(ties(own, terms.of_sources.index_select(0, sources)), 0)
         # No target repeats within a tap, so the order is fixed on any device.
         if reduction == "max":
-            out[targets] = torch.maximum(out.index_select(0, targets), values)
+            out.index_copy_(0, targets, torch.maximum(out.index_select(0, targets), values))
         else:
             out.index_add_(0, targets, values)
     if reduction == "mean":
