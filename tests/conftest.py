@@ -92,10 +92,25 @@ def _quicken_interpreter(monkeypatch):
     monkeypatch.setattr(interpreter.interpreter_builder, "options", options)
 
 
+def _keep_masks_boolean(monkeypatch):
+    """The interpreter gives a comparison its operands' type, and Triton 3.9 refuses such a mask."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    splat = InterpreterBuilder.create_splat
+
+    def typed_splat(builder, block, scalar):
+        is_mask = scalar.data.dtype == bool
+        return splat(builder, block, TensorHandle(scalar.data, tl.int1) if is_mask else scalar)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_splat", typed_splat)
+
+
 def _interpret(monkeypatch):
     from voxtile.sparse.rulebook import sorting
 
     _quicken_interpreter(monkeypatch)
+    _keep_masks_boolean(monkeypatch)
     # Its time goes by the number of programs, and every table is sorted.
     monkeypatch.setattr(sorting.SCANNED_DIGITS, "value", 1024)
     monkeypatch.setattr(devices, "kernel_chip", lambda device: INTERPRETED_CHIP)

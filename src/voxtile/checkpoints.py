@@ -2,7 +2,7 @@
 
 import copy
 import math
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
@@ -13,10 +13,11 @@ from voxtile.spconv.pytorch.conv import SparseConvolution
 Layout = Literal["RSCK", "RSKC", "KRSC"]
 _CHANNEL_AXES = {"RSCK": (-1, -2), "RSKC": (-2, -1), "KRSC": (0, -1)}  # of K and C
 _LAYERS = SparseConvolution, SubmanifoldConv, SparseConv, SparseConvTranspose, SparseInverseConv
-StateDict = TypeVar("StateDict", bound=dict[str, Any])
 
 
-def convert_spconv_weights(state_dict: StateDict, model: nn.Module, layout: Layout) -> StateDict:
+def convert_spconv_weights[StateDict: dict[str, Any]](
+    state_dict: StateDict, model: nn.Module, layout: Layout
+) -> StateDict:
     """A copy of `state_dict` that `model` can load, whether it uses `vt.nn` or `voxtile.spconv`.
 
     `layout` is how the weights were saved, which their shapes cannot always tell: "RSCK" by spconv

@@ -1,7 +1,7 @@
 """Run a convolution with the BatchNorm1d and ReLU after it, wherever no one could tell."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +15,6 @@ from voxtile.runtime.compiling import traceable
 from voxtile.runtime.operator import is_transformed, is_watched
 from voxtile.sparse.norm.autograd import normalise
 
-Forward = TypeVar("Forward", bound=Callable[..., Any])
-
 # Exact types, since a subclass may compute anything.
 NORMS: set[type] = {nn.BatchNorm1d}
 RELUS: set[type] = {nn.ReLU, ReLU}
@@ -24,7 +22,7 @@ _FORWARDS: list[Callable[..., Any]] = []
 _NORM_FORWARD, _RELU_FORWARD = nn.BatchNorm1d.forward, nn.ReLU.forward
 
 
-def fusable(forward: Forward) -> Forward:
+def fusable[Forward: Callable[..., Any]](forward: Forward) -> Forward:
     """Marks a convolution's `forward`. Its class's `forward_with` also takes an epilogue."""
     _FORWARDS.append(forward)
     return forward

@@ -1,7 +1,6 @@
 """Linear layers for dense and sparse tensors. Their weights are `torch.nn.Linear`'s."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +10,10 @@ from voxtile.gemm.ops import Activation, multiply, multiply_twice
 from voxtile.nn.containers import SparseModule
 from voxtile.sparse.tensor import SparseTensor
 
-Rows = TypeVar("Rows", Tensor, SparseTensor)
 
-
-def _on_rows(x: Rows, layer: Callable[[Tensor, bool], Tensor]) -> Rows:
+def _on_rows[Rows: (Tensor, SparseTensor)](
+    x: Rows, layer: Callable[[Tensor, bool], Tensor]
+) -> Rows:
     if isinstance(x, SparseTensor):
         return SparseTensor.on(x.domain, layer(x.features, True))
     return layer(x, False)
@@ -37,7 +36,7 @@ class Linear(SparseModule, nn.Linear):
         super().__init__(in_features, out_features, bias, device, dtype)
         self.activation = activation
 
-    def forward(self, input: Rows) -> Rows:
+    def forward[Rows: (Tensor, SparseTensor)](self, input: Rows) -> Rows:
         rest, names = (self.weight.mT, self.bias, self.activation), ("input", "weight.mT")
         return _on_rows(input, lambda x, sparse: multiply(x, *rest, sparse, names))
 
@@ -69,7 +68,7 @@ class MLP(SparseModule):
         last = nn.Linear(hidden_features, out_features, bias, device, dtype)
         self.add_module("2" if is_relu(activation) else "1", last)
 
-    def forward(self, input: Rows) -> Rows:
+    def forward[Rows: (Tensor, SparseTensor)](self, input: Rows) -> Rows:
         first: nn.Linear
         last: nn.Linear
         first, last = self._modules.values()  # type: ignore[assignment]

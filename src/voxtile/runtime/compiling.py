@@ -2,14 +2,11 @@
 
 from collections.abc import Callable
 from functools import lru_cache, wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch._compile import _disable_dynamo
 from torch.compiler import is_dynamo_compiling
-
-Parameters = ParamSpec("Parameters")
-Result = TypeVar("Result")
 
 
 def _follows_dynamic_shapes() -> bool:
@@ -28,7 +25,7 @@ def is_tracing_sites() -> bool:
     return is_dynamo_compiling() and _follows_dynamic_shapes()
 
 
-def untraced(
+def untraced[**Parameters, Result](
     function: Callable[Parameters, Result], *, unless_whole: bool = False
 ) -> Callable[Parameters, Result]:
     """Run `function` as it is, between the graphs of a compiled model."""
@@ -44,12 +41,14 @@ def untraced(
     return call
 
 
-def traceable(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+def traceable[**Parameters, Result](
+    function: Callable[Parameters, Result],
+) -> Callable[Parameters, Result]:
     """Part of the graph where the compiler can follow sites, and otherwise `untraced`."""
     return untraced(function, unless_whole=True)
 
 
-def remembered(function: Callable[..., Result]) -> Callable[..., Result]:
+def remembered[Result](function: Callable[..., Result]) -> Callable[..., Result]:
     """Cache a pure function of sizes. The compiler sees the function itself, as sizes may vary."""
     cached: Callable[..., Result] = lru_cache(maxsize=1024, typed=True)(function)
 

@@ -125,10 +125,11 @@ class Variant:
         if known is None:
             binary = self.compile(arguments)
             with disk_cache.naming_faults():  # `run` builds the launcher and loads the function
-                known = binary.run, binary.function, binary.packed_metadata
+                # Triton unloads the function with its binary, which a racing compile may evict.
+                known = binary.run, binary.function, binary.packed_metadata, binary
             # The AMD backend also specialises on buffer sizes, so there Triton keeps choosing.
             if not torch.version.hip:
                 self.binaries[key] = known
-        run, function, metadata = known
+        run, function, metadata, _ = known
         stream = torch._C._cuda_getCurrentRawStream(device)
         run(programs, 1, 1, stream, function, metadata, None, None, None, *values, *self._tail)

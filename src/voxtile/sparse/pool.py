@@ -118,8 +118,8 @@ def pool_along(
     rows = start.on_stream().merge(rows, reduction)
     arguments = step.book, step.to_fine, reduction, relu
     if rows.requires_grad and torch.is_grad_enabled():
-        out = _Pool.apply(rows, share, *arguments)
-        return out
+        pooled: Tensor = _Pool.apply(rows, share, *arguments)
+        return pooled
     return _pool(rows, *arguments)
 
 
