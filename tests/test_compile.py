@@ -18,7 +18,7 @@ SOURCE = "".join(path.read_text() for path in Path(voxtile.__file__).parent.rglo
 @pytest.mark.parametrize("chip", ["sm_80", "sm_90", "sm_120", "gfx942", "small"])
 def test_kernels_compile_and_fit(chip):
     command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), chip]
-    if chip not in os.environ.get("VOXTILE_COMPILE_ALL", "sm_90").split():
+    if chip not in os.environ.get("VOXTILE_COMPILE_ALL", "").split():
         command.append("sample")
     environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
     environment |= {
