@@ -66,51 +66,12 @@ def _poison_new_buffers(monkeypatch):
     poison(torch.Tensor, "new_empty_strided")
 
 
-def _quicken_interpreter(monkeypatch):
-    """Half of its time goes on patching the language again in each helper, and on dead checks."""
-    from triton.runtime import interpreter
-
-    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
-
-    def patch_once(function):
-        package = function.__module__.partition(".")[0]
-        if package not in patched:
-            patched.add(package)
-            return patch(function)
-
-    def launch_afresh(*args, **kwargs):
-        patched.clear()
-        return launch(*args, **kwargs)
-
-    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
-    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
-    options = interpreter.InterpreterOptions(
-        sanitize_overflow=False,  # whose assertions only a debug build makes
-        # It multiplies in float32 whatever the precision, but does not know the last name.
-        allowed_dot_input_precisions=("ieee", "tf32", "tf32x3", "bf16x6"),
-    )
-    monkeypatch.setattr(interpreter.interpreter_builder, "options", options)
-
-
-def _keep_masks_boolean(monkeypatch):
-    """The interpreter gives a comparison its operands' type, and Triton 3.9 refuses such a mask."""
-    import triton.language as tl
-    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
-
-    splat = InterpreterBuilder.create_splat
-
-    def typed_splat(builder, block, scalar):
-        is_mask = scalar.data.dtype == bool
-        return splat(builder, block, TensorHandle(scalar.data, tl.int1) if is_mask else scalar)
-
-    monkeypatch.setattr(InterpreterBuilder, "create_splat", typed_splat)
-
-
 def _interpret(monkeypatch):
+    import interpreter_patches
+
     from voxtile.sparse.rulebook import sorting
 
-    _quicken_interpreter(monkeypatch)
-    _keep_masks_boolean(monkeypatch)
+    interpreter_patches.apply(monkeypatch)
     # Its time goes by the number of programs, and every table is sorted.
     monkeypatch.setattr(sorting.SCANNED_DIGITS, "value", 1024)
     monkeypatch.setattr(devices, "kernel_chip", lambda device: INTERPRETED_CHIP)

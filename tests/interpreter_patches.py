@@ -1,0 +1,65 @@
+"""Make Triton's interpreter quicker, and mend one fault in it. No result changes."""
+
+import triton.language as tl
+from triton.runtime import interpreter
+
+
+def _skip_repeated_work(monkeypatch):
+    """Half of its time goes on patching the language again in each helper, and on dead checks."""
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        package = function.__module__.partition(".")[0]
+        if package not in patched:
+            patched.add(package)
+            return patch(function)
+
+    def launch_afresh(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+    options = interpreter.InterpreterOptions(
+        sanitize_overflow=False,  # whose assertions only a debug build makes
+        # It multiplies in float32 whatever the precision, but does not know the last name.
+        allowed_dot_input_precisions=("ieee", "tf32", "tf32x3", "bf16x6"),
+    )
+    monkeypatch.setattr(interpreter.interpreter_builder, "options", options)
+
+
+def _keep_masks_boolean(monkeypatch):
+    """The interpreter gives a comparison its operands' type, and Triton 3.9 refuses such a mask."""
+    splat = interpreter.InterpreterBuilder.create_splat
+
+    def typed_splat(builder, block, scalar):
+        if scalar.data.dtype == bool:
+            scalar = interpreter.TensorHandle(scalar.data, tl.int1)
+        return splat(builder, block, scalar)
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_splat", typed_splat)
+
+
+def _remember_types(monkeypatch):
+    """It builds the same few types again for every operation."""
+
+    def remember(owner, name, key_of):
+        build, known = getattr(owner, name), {}
+
+        def remembered(*arguments):
+            key = key_of(*arguments)
+            if key not in known:
+                known[key] = build(*arguments)
+            return known[key]
+
+        monkeypatch.setattr(owner, name, remembered)
+
+    remember(interpreter, "_get_np_dtype", lambda kind: kind.name)
+    remember(tl.block_type, "with_element_ty", lambda block, element: (block.name, element.name))
+    remember(interpreter.InterpreterBuilder, "get_block_ty", lambda _, e, shape: (e.name, *shape))
+
+
+def apply(monkeypatch):
+    _skip_repeated_work(monkeypatch)
+    _remember_types(monkeypatch)
+    _keep_masks_boolean(monkeypatch)
