@@ -58,12 +58,14 @@ def test_many_rows(device, kind):
     check_layer(layer, device, torch.float32, 64, 72, count=40_000, duplicates=500)
 
 
+@pytest.mark.parametrize("on_onednn", [False, torch.backends.mkldnn.is_available()])
 @pytest.mark.parametrize("on_windows", [False, True])
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("kind", KINDS)
-def test_both_portable_routes(monkeypatch, kind, seed, on_windows):
+def test_every_portable_route(monkeypatch, short_bands, kind, seed, on_windows, on_onednn):
     monkeypatch.setattr(portable, "_windows_repay", lambda *_: on_windows)
-    monkeypatch.setattr(portable, "CPU_WINDOWS", 1)  # the least band is 64 rows
+    monkeypatch.setattr(portable, "_onednn_is_faster", lambda: on_onednn)
+    monkeypatch.setattr(portable, "ONEDNN_LEAST_WORK", 0)
     check_layer(Layer.random(kind, seed), "cpu", torch.float32, 6, 10, 200, 9 * (seed % 2))
 
 

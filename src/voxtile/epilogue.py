@@ -3,12 +3,13 @@
 relu(((product + bias) - mean) / sqrt(variance + eps) * scale + shift + residual)
 """
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-CPU_CHUNK = 2**17  # elements
+from voxtile.dtypes import widened
 
 
 class Epilogue(NamedTuple):
@@ -60,19 +61,33 @@ class Epilogue(NamedTuple):
             values = values + self.residual
         return torch.relu(values) if self.relu else values
 
-    def overwrite(self, values: Tensor) -> Tensor:
-        """`apply`, for a matrix of sums that nothing else needs, autograd included.
+    def fill(self, out: Tensor, bands: Iterable[Tensor]) -> Tensor:
+        """`apply` into `out`, for bands of sums that nothing else needs, autograd included.
 
-        On a CPU, fresh memory for each step would cost more in page faults than the step does.
+        It works in place. On a CPU, fresh memory costs more in page faults than the arithmetic.
         """
-        if not values.is_cpu or (self.only_biases and self.bias is None and not self.relu):
-            return self.apply(values)
-        size, residual = max(CPU_CHUNK // max(values.shape[1], 1), 1), self.residual
-        for top in range(0, len(values), size):
-            band = slice(top, top + size)
-            own = self if residual is None else self._replace(residual=residual[band])
-            values[band] = own.apply(values[band])
-        return values
+        top, gain, offset = 0, None, self.bias
+        if not self.only_biases:
+            gain, offset = self._folded(out)
+        for sums in bands:
+            band = slice(top, top := top + len(sums))
+            if gain is not None and offset is not None:
+                torch.addcmul(offset, sums, gain, out=sums)
+            elif offset is not None:
+                sums += offset
+            if self.residual is not None:
+                sums += self.residual[band]
+            out[band] = sums.relu_() if self.relu else sums
+        return out
+
+    def overwrite(self, sums: Tensor) -> Tensor:
+        return self.fill(sums, [sums])
+
+    def _folded(self, out: Tensor) -> tuple[Tensor, Tensor]:
+        """What comes before the residual, as one factor and one term for each column."""
+        zeros = out.new_zeros(out.shape[1], dtype=widened(out.dtype))
+        gain = Epilogue(scale=self.scale, variance=self.variance, eps=self.eps).apply(zeros + 1)
+        return gain, self._replace(residual=None, relu=False).apply(zeros)
 
 
 NO_EPILOGUE = Epilogue()

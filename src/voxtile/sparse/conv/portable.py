@@ -1,7 +1,7 @@
 """The two products of sparse convolution in PyTorch: tap by tap, or on whole windows."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import reduce
+from functools import cache, reduce
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +14,8 @@ from voxtile.sparse.conv.operands import WeightView
 from voxtile.sparse.rulebook.sites import Table
 
 CPU_CHUNK = 2**19  # elements of a chunk of rows, which then stays in cache between its three passes
-CPU_WINDOWS = 2**20
+CPU_WINDOWS, CPU_PRODUCTS = 2**20, 2**21
+LEAST_BAND = 1024  # rows that repay reading each tap's weights
 DEVICE_CHUNK = 2**26
 ONEDNN_LEAST_WORK = 2**21  # multiplications that repay its 10 microseconds a call
 MOST_DEPTH = 1024  # of a sum whose terms a library may add one by one, and keep float32 accuracy
@@ -63,76 +64,82 @@ def _windows(rows: Tensor, table: Table) -> Iterator[tuple[slice, Tensor]]:
         yield slice(top, top + size), picked.view(-1, taps * channels)
 
 
+@cache
+def _onednn_is_faster() -> bool:
+    """PyTorch's BLAS leaves the AVX-512 of AMD's processors unused, which halves its speed."""
+    facts = torch.cpu.get_capabilities()
+    is_amd = "AMD" in facts.get("cpu_name", "")
+    return is_amd and bool(facts.get("avx512_f")) and torch.backends.mkldnn.is_available()
+
+
 def _suits_onednn(rows: Tensor, count: int, matrix: Tensor) -> bool:
-    """On AMD's processors it is twice as fast as the BLAS."""
     return (
         count >= 32
         and count * matrix.numel() >= ONEDNN_LEAST_WORK
-        and matrix.shape[1] <= MOST_DEPTH
+        and matrix.shape[0] <= MOST_DEPTH
         and rows.is_cpu
         and rows.dtype == torch.float32
-        and torch.backends.mkldnn.is_available()
+        and _onednn_is_faster()
     )
 
 
-def _linear(rows: Tensor, matrix: Tensor) -> Tensor:
-    if not _suits_onednn(rows, len(rows), matrix):
-        return F.linear(rows, matrix)
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(rows, matrix, None, "none", [], "")
+def _onednn_product(rows: Tensor, matrix: Tensor) -> Tensor:
+    linear = torch.ops.mkldnn._linear_pointwise
+    product: Tensor = linear(rows, matrix.T.contiguous(), None, "none", [], "")
     return product
 
 
-def _picked_linear(rows: Tensor, picks: Tensor, matrices: Tensor) -> Tensor:
-    """Each group of rows[picks] times the transpose of its matrix."""
-    if matrices.shape[0] > 1:
-        picked = _by_group(rows.index_select(0, picks), len(matrices))
-        return torch.bmm(picked, matrices.mT).transpose(0, 1).flatten(1)
-    count, matrix = len(picks), matrices[0]
-    if _suits_onednn(rows, count, matrix):
+def _multiply_picked(rows: Tensor, picks: Tensor, count: int, matrix: Tensor, out: Tensor) -> None:
+    """rows[picks] times the matrix or, where there are several, each group times its own."""
+    if matrix.ndim == 3:
+        picked = _by_group(rows.index_select(0, picks), len(matrix))
+        _by_group(out, len(matrix)).copy_(torch.bmm(picked, matrix))
+    elif _suits_onednn(rows, count, matrix):
         # It compiles code for each row count, so it gets only four counts in each doubling.
         picks = F.pad(picks, (0, round_up(count, 1 << count.bit_length() - 3) - count))
-    return _linear(rows.index_select(0, picks), matrix)[:count]
-
-
-def _multiply_windows(rows: Tensor, table: Table, matrix: Tensor) -> Tensor:
-    out = rows.new_empty(len(table.neighbours), len(matrix))
-    for band, windows in _windows(rows, table):
-        out[band] = _linear(windows, matrix)
-    return out
-
-
-def _multiply_taps(rows: Tensor, table: Table, matrices: Sequence[Tensor], outputs: int) -> Tensor:
-    size = _chunk_rows(rows, outputs)
-    if table.identity_tap is None:
-        out = rows.new_zeros(len(table.neighbours), outputs)
+        out.copy_(_onednn_product(rows.index_select(0, picks), matrix)[:count])
     else:
-        out = rows.new_empty(len(rows), outputs)
-        matrix = _widened(matrices[table.identity_tap])
-        own, _ = table.pairs_by_tap[table.identity_tap]
-        for sources, place in zip(own.split(size), out.split(size), strict=True):
-            place.copy_(_picked_linear(rows, sources, matrix))
-    for tap, pairs in enumerate(table.pairs_by_tap):
-        if tap != table.identity_tap:
-            matrix = _widened(matrices[tap])
-            for sources, targets in _chunks(pairs, size):
-                # No target repeats within a tap, so the sum's order is fixed on any device.
-                out.index_add_(0, targets, _picked_linear(rows, sources, matrix))
-    return out
+        torch.mm(rows.index_select(0, picks), matrix, out=out)
+
+
+def _multiply_windows(rows: Tensor, table: Table, matrix: Tensor) -> Iterator[Tensor]:
+    for _, windows in _windows(rows, table):
+        is_onednn = _suits_onednn(rows, len(windows), matrix)
+        yield _onednn_product(windows, matrix) if is_onednn else windows @ matrix
+
+
+def _multiply_taps(
+    rows: Tensor, table: Table, matrices: Sequence[Tensor], outputs: int
+) -> Iterator[Tensor]:
+    """A band's products stay in cache until they are added up."""
+    per_row = max(table.pair_count // max(len(table.neighbours), 1), 1) * outputs
+    elements = CPU_PRODUCTS if rows.is_cpu else DEVICE_CHUNK
+    bands = table.bands(max(elements >> (per_row - 1).bit_length(), LEAST_BAND))
+    room = rows.new_empty(max(len(band.by_target) for band in bands), outputs)
+    for band in bands:
+        products = room[: len(band.by_target)]
+        for picks, count, matrix, out in zip(
+            band.sources, band.counts, matrices, products.split(band.counts), strict=True
+        ):
+            if count:
+                _multiply_picked(rows, picks, count, matrix, out)
+        yield band.sums(products)
 
 
 def gather_multiply(
     rows: Tensor, table: Table, mirror: bool, weight: Tensor, view: WeightView, epilogue: Epilogue
 ) -> Tensor:
     """Row r of the result sums weight[g, :, t] @ rows[table[r, t]] over taps t, in each group g."""
-    dtype, rows, weight = rows.dtype, _widened(rows), view.of(weight)
+    out = rows.new_empty(len(table.neighbours), view.outputs)
+    rows, weight = _widened(rows), view.of(_widened(weight))
     with torch.autocast(rows.device.type, enabled=False):
         if view.groups == 1 and _windows_repay(table, rows.shape[1], view.outputs):
-            matrix = _widened(weight[0].flip(1) if mirror else weight[0]).flatten(1)
-            out = _multiply_windows(rows, table, matrix)
+            matrix = (weight[0].flip(1) if mirror else weight[0]).flatten(1).T
+            sums = _multiply_windows(rows, table, matrix)
         else:
-            matrices = weight.unbind(2)[:: -1 if mirror else 1]
-            out = _multiply_taps(rows, table, matrices, view.outputs)
-    return epilogue.overwrite(out).to(dtype)
+            matrices = weight.permute(2, 0, 3, 1).squeeze(1).unbind()[:: -1 if mirror else 1]
+            sums = _multiply_taps(rows, table, matrices, view.outputs)
+        return epilogue.fill(out, sums)
 
 
 def _outer_products(left: Tensor, right: Tensor) -> Tensor:

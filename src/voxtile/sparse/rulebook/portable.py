@@ -6,6 +6,7 @@ from functools import cache, cached_property
 import torch
 from torch import Tensor
 
+from voxtile.runtime.searching import sorted_places, true_places
 from voxtile.sparse.geometry import (
     MAX_CELLS,
     Grid,
@@ -16,28 +17,41 @@ from voxtile.sparse.geometry import (
 )
 from voxtile.sparse.rulebook.sites import Inspection, Sites, Table
 
+CPU_ENTRIES, DEVICE_ENTRIES = 2**19, 2**24  # of a table, that are worked on at once
 
-def _follow(coords: Tensor, rule: TapRule, grid: Grid) -> Iterator[tuple[Tensor, int, Tensor]]:
-    """For each tap: keys and a step that add up to where it leads, and the rows it leads from."""
-    spatial = coords[:, 1:]
-    divisor = coords.new_tensor(rule.divisor)
-    bases = spatial // divisor * coords.new_tensor(rule.multiplier)
-    keys = linear_keys(torch.cat([coords[:, :1], bases], dim=1), grid)
-    remainders, in_batch = spatial % divisor, coords[:, 0] < grid[0]
-    strides = key_strides(grid)[1:]
 
-    @cache
-    def lands(axis: int, phase: int, shift: int) -> Tensor:
-        reached = bases[:, axis] + shift
-        inside = (reached >= 0) & (reached < grid[1 + axis]) & in_batch
-        return inside & (remainders[:, axis] == phase)
+def _bands(coords: Tensor, rule: TapRule) -> Iterator[slice]:
+    size = max((CPU_ENTRIES if coords.is_cpu else DEVICE_ENTRIES) // len(rule.shifts), 1)
+    return (slice(top, top + size) for top in range(0, len(coords), size))
 
-    for phases, shifts in zip(rule.phases, rule.shifts, strict=True):
-        valid = lands(0, phases[0], shifts[0])
-        for axis in range(1, len(shifts)):
-            valid = valid & lands(axis, phases[axis], shifts[axis])
-        step = sum(shift * stride for shift, stride in zip(shifts, strides, strict=True))
-        yield keys, (step + 2**63) % 2**64 - 2**63, valid  # int64 sums wrap, so the step may too
+
+@cache
+def _by_axis(rule: TapRule) -> list[tuple[list[int], list[int]]]:
+    """The phases and shifts along each axis. The taps are all their combinations."""
+    kernel = rule.geometry.kernel
+    along = [slice(0, k * step, step) for k, step in zip(kernel, key_strides(kernel), strict=True)]
+    return [
+        ([tap[axis] for tap in rule.phases[taps]], [tap[axis] for tap in rule.shifts[taps]])
+        for axis, taps in enumerate(along)
+    ]
+
+
+def _follow(coords: Tensor, rule: TapRule, grid: Grid) -> tuple[Tensor, Tensor, Tensor]:
+    """Rows' keys and taps' steps, which add up to where a tap leads, and whether: [taps, rows]."""
+    keys, *columns = coords.T.long().contiguous()
+    steps, leads = keys.new_zeros(1), (keys < grid[0])[None]
+    for column, size, divisor, multiplier, axis in zip(
+        columns, grid[1:], rule.divisor, rule.multiplier, _by_axis(rule), strict=True
+    ):
+        phases, shifts = keys.new_tensor(axis)[:, :, None]
+        base = column * multiplier if divisor == 1 else column // divisor
+        lands = (base >= -shifts) & (base < size - shifts)
+        if divisor > 1:
+            lands &= column - base * divisor == phases
+        keys = keys * size + base  # these may wrap around, but not their sums inside the grid
+        steps = (steps * size + shifts).T.flatten()
+        leads = (leads[:, None] & lands).flatten(0, 1)
+    return keys, steps, leads
 
 
 class SortedSites(Sites):
@@ -60,30 +74,41 @@ class SortedSites(Sites):
         return Inspection(len(coords), len(self._lookup[0]) - 1 < len(coords), is_grouped)
 
     def _reach(self, rule: TapRule, grid: Grid, most: int) -> "SortedSites":
-        reached = [keys[valid] + step for keys, step, valid in _follow(self.coords, rule, grid)]
+        reached = [self.coords.new_empty(0, dtype=torch.int64)]
+        for band in _bands(self.coords, rule):
+            keys, steps, leads = _follow(self.coords[band], rule, grid)
+            reached.append((keys + steps[:, None]).view(-1).index_select(0, true_places(leads)))
         return SortedSites(coords_of_keys(torch.unique(torch.cat(reached)), grid), grid)
 
-    def table(self, targets: Sites, rule: TapRule, identity_tap: int | None = None) -> Table:
-        known, rows = self._lookup
-        by_tap = rows.new_empty(len(rule.shifts), len(targets.coords))
-        mirrored = identity_tap is not None and not self.has_duplicates
-        last_step = None
-        place = found = rows  # replaced by the first tap's search
-        for tap, (keys, step, valid) in enumerate(_follow(targets.coords, rule, self.grid)):
-            if mirrored and tap == identity_tap:
-                break
-            wanted = keys + step
-            if step - 1 == last_step:  # the next key lies at the same place or just after it
+    def _find(self, coords: Tensor, rule: TapRule, out: Tensor) -> None:
+        """Fill [lines, taps along the last axis, rows] with the first lines of the table."""
+        (known, rows), (lines, width, _) = self._lookup, out.shape
+        keys, steps, leads = _follow(coords, rule, self.grid)
+        starts, leads = keys + steps[::width, None][:lines], leads.unflatten(0, (-1, width))
+        shifts, last = _by_axis(rule)[-1][1], None
+        place = found = rows  # replaced by the first search
+        for tap in sorted(range(width), key=shifts.__getitem__):
+            wanted = (starts + (shifts[tap] - shifts[0])).view(-1)
+            if shifts[tap] - 1 == last:  # the next key lies at the same place or just after it
                 place = (place + found).clamp_(max=len(known) - 1)
-            elif step != last_step:
-                place = torch.searchsorted(known, wanted, out_int32=True)
-            last_step = step
-            found = known.index_select(0, place) == wanted
-            by_tap[tap] = torch.where(found & valid, rows.index_select(0, place), -1)
-            if mirrored:  # the opposite tap joins the same pairs the other way
-                paired = torch.nonzero(by_tap[tap] >= 0)[:, 0]
-                sources = by_tap[tap].index_select(0, paired).long()
-                by_tap[-1 - tap].fill_(-1).scatter_(0, sources, paired.int())
+            elif shifts[tap] != last:
+                place = sorted_places(known, wanted)
+            last, found = shifts[tap], known.index_select(0, place) == wanted
+            # A product, since `where` branches on each element.
+            is_paired = found.view(lines, -1) & leads[:lines, tap]
+            out[:, tap] = (rows.index_select(0, place).view(lines, -1) + 1) * is_paired - 1
+
+    def table(self, targets: Sites, rule: TapRule, identity_tap: int | None = None) -> Table:
+        count, width = targets.rows, rule.geometry.kernel[-1]
+        lines = all_lines = len(rule.shifts) // width
+        if identity_tap is not None and not self.has_duplicates:
+            lines = lines // 2 + 1  # the opposite taps join the same pairs the other way
+        room = self.coords.new_full((all_lines, width, 1 + count), -1)
+        for band in _bands(targets.coords, rule):
+            self._find(targets.coords[band], rule, room[:lines, :, 1:][..., band])
+        room, numbers = room.flatten(0, 1), torch.arange(count, device=self.device).int()
+        for tap in range((all_lines - lines) * width):
+            room[-1 - tap].scatter_(0, room[tap, 1:].long() + 1, numbers)  # column 0 is a drain
         if identity_tap is not None:
-            by_tap[identity_tap] = torch.arange(len(targets.coords), device=rows.device)
-        return Table(by_tap.T, identity_tap)
+            room[identity_tap, 1:] = numbers
+        return Table(room[:, 1:].T, identity_tap)

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from voxtile.runtime.device import Chip
+from voxtile.runtime.searching import true_places
 from voxtile.sparse.geometry import MAX_SITES, Geometry, Grid, TapRule, linear_keys, tap_rule
+from voxtile.sparse.rulebook.bands import Band
 from voxtile.sparse.segments import Reduction, Segments
 
 
@@ -63,9 +65,19 @@ class Table:
         """Each tap's source rows and target rows, likewise."""
         pairs = []
         for sources in self.neighbours.unbind(1):
-            targets = torch.nonzero(sources >= 0)[:, 0]
+            targets = true_places(sources >= 0)
             pairs.append((sources.index_select(0, targets), targets))
         return pairs
+
+    @cached_property
+    def _bands(self) -> dict[int, list[Band]]:
+        return {}
+
+    def bands(self, size: int) -> list[Band]:
+        """Of `size` target rows each, likewise."""
+        if size not in self._bands:
+            self._bands[size] = [Band.of(band) for band in self.neighbours.split(size)]
+        return self._bands[size]
 
 
 class Sites(ABC):
