@@ -126,7 +126,7 @@ def eager_kernels(monkeypatch):
 @pytest.fixture
 def short_bands(monkeypatch):
     """The portable path cuts even a small tensor's rows into several."""
-    for name, value in ("CPU_WINDOWS", 1), ("CPU_PRODUCTS", 1), ("LEAST_BAND", 64):
+    for name, value in ("CPU_WINDOWS", 1), ("CPU_BAND", 1), ("LEAST_BAND", 64):
         monkeypatch.setattr(f"voxtile.sparse.conv.portable.{name}", value)
     monkeypatch.setattr("voxtile.sparse.rulebook.portable.CPU_ENTRIES", 1000)
 

@@ -9,13 +9,14 @@ from torch import Tensor
 
 from voxtile.dtypes import widened
 from voxtile.epilogue import Epilogue
-from voxtile.runtime.indexing import round_up
 from voxtile.sparse.conv.operands import WeightView
 from voxtile.sparse.rulebook.sites import Table
 
 CPU_CHUNK = 2**19  # elements of a chunk of rows, which then stays in cache between its three passes
-CPU_WINDOWS, CPU_PRODUCTS = 2**20, 2**21
-LEAST_BAND = 1024  # rows that repay reading each tap's weights
+CPU_WINDOWS = 2**20
+# The elements of a band, and the rows that repay reading each tap's weights. Rows that lie a power
+# of two apart would share a cache set.
+CPU_BAND, LEAST_BAND = 2_000_000, 976
 DEVICE_CHUNK = 2**26
 ONEDNN_LEAST_WORK = 2**21  # multiplications that repay its 10 microseconds a call
 MOST_DEPTH = 1024  # of a sum whose terms a library may add one by one, and keep float32 accuracy
@@ -49,8 +50,8 @@ def _windows_repay(table: Table, inputs: int, outputs: int) -> bool:
     """
     (targets, taps), product = table.neighbours.shape, inputs * outputs / 50
     slowdown = 1 if taps * inputs <= MOST_DEPTH else 2
-    whole = targets * taps * (6 + inputs / 6 + slowdown * product)
-    return whole < table.pair_count * (60 + 0.6 * (inputs + outputs) + product) + taps * 40_000
+    whole = targets * taps * (inputs / 4 + slowdown * product)
+    return whole < table.pair_count * (15 + 0.15 * (inputs + outputs) + product) + taps * 10_000
 
 
 def _windows(rows: Tensor, table: Table) -> Iterator[tuple[slice, Tensor]]:
@@ -72,57 +73,54 @@ def _onednn_is_faster() -> bool:
     return is_amd and bool(facts.get("avx512_f")) and torch.backends.mkldnn.is_available()
 
 
-def _suits_onednn(rows: Tensor, count: int, matrix: Tensor) -> bool:
+def _suits_onednn(rows: Tensor, matrix: Tensor) -> bool:
     return (
-        count >= 32
-        and count * matrix.numel() >= ONEDNN_LEAST_WORK
+        _onednn_is_faster()
+        and len(rows) >= 32
+        and len(rows) * matrix.numel() >= ONEDNN_LEAST_WORK
         and matrix.shape[0] <= MOST_DEPTH
         and rows.is_cpu
         and rows.dtype == torch.float32
-        and _onednn_is_faster()
     )
 
 
-def _onednn_product(rows: Tensor, matrix: Tensor) -> Tensor:
-    linear = torch.ops.mkldnn._linear_pointwise
-    product: Tensor = linear(rows, matrix.T.contiguous(), None, "none", [], "")
-    return product
-
-
-def _multiply_picked(rows: Tensor, picks: Tensor, count: int, matrix: Tensor, out: Tensor) -> None:
-    """rows[picks] times the matrix or, where there are several, each group times its own."""
+def _multiply(rows: Tensor, matrix: Tensor, *, out: Tensor) -> Tensor:
+    """Where there are several matrices, each group of channels meets its own."""
     if matrix.ndim == 3:
-        picked = _by_group(rows.index_select(0, picks), len(matrix))
-        _by_group(out, len(matrix)).copy_(torch.bmm(picked, matrix))
-    elif _suits_onednn(rows, count, matrix):
-        # It compiles code for each row count, so it gets only four counts in each doubling.
-        picks = F.pad(picks, (0, round_up(count, 1 << count.bit_length() - 3) - count))
-        out.copy_(_onednn_product(rows.index_select(0, picks), matrix)[:count])
-    else:
-        torch.mm(rows.index_select(0, picks), matrix, out=out)
+        _by_group(out, len(matrix)).copy_(torch.bmm(_by_group(rows, len(matrix)), matrix))
+        return out
+    if not _suits_onednn(rows, matrix):
+        return torch.mm(rows, matrix, out=out)
+    # It compiles code for each row count, so it gets only eight counts in each doubling.
+    count, linear = len(rows), torch.ops.mkldnn._linear_pointwise
+    most = count - count % (1 << count.bit_length() - 4)
+    out[:most] = linear(rows[:most], matrix.T.contiguous(), None, "none", [], "")
+    torch.mm(rows[most:], matrix, out=out[most:])
+    return out
 
 
 def _multiply_windows(rows: Tensor, table: Table, matrix: Tensor) -> Iterator[Tensor]:
     for _, windows in _windows(rows, table):
-        is_onednn = _suits_onednn(rows, len(windows), matrix)
-        yield _onednn_product(windows, matrix) if is_onednn else windows @ matrix
+        yield _multiply(windows, matrix, out=rows.new_empty(len(windows), matrix.shape[1]))
 
 
 def _multiply_taps(
     rows: Tensor, table: Table, matrices: Sequence[Tensor], outputs: int
 ) -> Iterator[Tensor]:
-    """A band's products stay in cache until they are added up."""
-    per_row = max(table.pair_count // max(len(table.neighbours), 1), 1) * outputs
-    elements = CPU_PRODUCTS if rows.is_cpu else DEVICE_CHUNK
+    """A band's source rows and their products stay in cache until they are added up."""
+    inputs = rows.shape[1]
+    per_row = max(table.pair_count // max(len(table.neighbours), 1), 1) * (inputs + outputs)
+    elements = CPU_BAND if rows.is_cpu else DEVICE_CHUNK
     bands = table.bands(max(elements >> (per_row - 1).bit_length(), LEAST_BAND))
-    room = rows.new_empty(max(len(band.by_target) for band in bands), outputs)
+    most = max(len(band.sources) for band in bands)
+    picked, products = rows.new_empty(most, inputs), rows.new_empty(most, outputs)
     for band in bands:
-        products = room[: len(band.by_target)]
-        for picks, count, matrix, out in zip(
-            band.sources, band.counts, matrices, products.split(band.counts), strict=True
-        ):
+        pairs, counts = len(band.sources), band.counts
+        torch.index_select(rows, 0, band.sources, out=picked[:pairs])
+        by_tap = picked[:pairs].split_with_sizes(counts), products[:pairs].split_with_sizes(counts)
+        for count, matrix, of_tap, out in zip(counts, matrices, *by_tap, strict=True):
             if count:
-                _multiply_picked(rows, picks, count, matrix, out)
+                _multiply(of_tap, matrix, out=out)
         yield band.sums(products)
 
 
