@@ -1,7 +1,9 @@
 """Sites found by binary search in their sorted keys, in PyTorch."""
 
+import weakref
 from collections.abc import Iterator
 from functools import cache, cached_property
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -54,7 +56,19 @@ def _follow(coords: Tensor, rule: TapRule, grid: Grid) -> tuple[Tensor, Tensor, 
     return keys, steps, leads
 
 
+class _Origin(NamedTuple):
+    """The pairs by which a set of sites was reached, which spare its tables a search."""
+
+    near: "weakref.ref[SortedSites]"
+    rule: TapRule
+    taps: Tensor
+    near_rows: Tensor
+    far_rows: Tensor
+
+
 class SortedSites(Sites):
+    _origin: _Origin | None = None
+
     @cached_property
     def _lookup(self) -> tuple[Tensor, Tensor]:
         """The distinct keys in order and the lowest row of each, closed by a key beyond all."""
@@ -74,11 +88,30 @@ class SortedSites(Sites):
         return Inspection(len(coords), len(self._lookup[0]) - 1 < len(coords), is_grouped)
 
     def _reach(self, rule: TapRule, grid: Grid, most: int) -> "SortedSites":
-        reached = [self.coords.new_empty(0, dtype=torch.int64)]
+        pairs = [self.coords.new_empty(3, 0, dtype=torch.int64)]
         for band in _bands(self.coords, rule):
             keys, steps, leads = _follow(self.coords[band], rule, grid)
-            reached.append((keys + steps[:, None]).view(-1).index_select(0, true_places(leads)))
-        return SortedSites(coords_of_keys(torch.unique(torch.cat(reached)), grid), grid)
+            entries = true_places(leads)
+            taps = entries // len(keys)
+            rows = entries - taps * len(keys)
+            reached = keys.index_select(0, rows) + steps.index_select(0, taps)
+            pairs.append(torch.stack([taps, rows + band.start, reached]))
+        taps, rows, reached = torch.cat(pairs, dim=1)
+        keys, far_rows = torch.unique(reached, return_inverse=True)
+        far = SortedSites(coords_of_keys(keys, grid), grid)
+        if not self.has_duplicates:
+            far._origin = _Origin(weakref.ref(self), rule, taps.short(), rows.int(), far_rows.int())
+        return far
+
+    def _known_pairs(self, targets: "SortedSites", rule: TapRule) -> tuple[Tensor, ...] | None:
+        """Taps, rows of `targets` and own rows, if one set was reached from the other this way."""
+        own, other = self._origin, targets._origin
+        if own and own.near() is targets and own.rule is rule:
+            return own.taps, own.near_rows, own.far_rows
+        is_back = other and other.rule is not rule and other.rule.geometry == rule.geometry
+        if other and is_back and other.near() is self:
+            return other.taps, other.far_rows, other.near_rows
+        return None
 
     def _find(self, coords: Tensor, rule: TapRule, out: Tensor) -> None:
         """Fill [lines, taps along the last axis, rows] with the first lines of the table."""
@@ -98,8 +131,13 @@ class SortedSites(Sites):
             is_paired = found.view(lines, -1) & leads[:lines, tap]
             out[:, tap] = (rows.index_select(0, place).view(lines, -1) + 1) * is_paired - 1
 
-    def table(self, targets: Sites, rule: TapRule, identity_tap: int | None = None) -> Table:
+    def table(self, targets: Self, rule: TapRule, identity_tap: int | None = None) -> Table:
         count, width = targets.rows, rule.geometry.kernel[-1]
+        if pairs := self._known_pairs(targets, rule):
+            taps, own, sources = pairs
+            by_tap = self.coords.new_full((len(rule.shifts), count), -1)
+            by_tap.view(-1).scatter_(0, taps.long() * count + own, sources)
+            return Table(by_tap.T, identity_tap)
         lines = all_lines = len(rule.shifts) // width
         if identity_tap is not None and not self.has_duplicates:
             lines = lines // 2 + 1  # the opposite taps join the same pairs the other way
