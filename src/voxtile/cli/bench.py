@@ -82,28 +82,41 @@ def _peer(device: torch.device) -> ModuleType | None:
     return spconv_twin
 
 
-def _measure(
-    model: nn.Module, tensor: Callable[..., Any], x: SparseTensor, mode: Mode, repeats: int
+def _step(
+    model: nn.Module, tensor: Callable[..., Any], x: SparseTensor, mode: Mode
 ) -> tuple[float, Tensor]:
-    """The median milliseconds of a step, and the output's rows in sorted order."""
-    model.train(mode.training)
+    """Its milliseconds, and the output's rows in sorted order."""
+    model.train(mode.training).zero_grad()
     inputs = x.features.to(mode.dtype), x.coords, x.shape, x.batch_size
-    seconds = []
-    for _ in range(repeats + 1 + (x.device.type == "cuda")):
-        model.zero_grad()
-        start = time.perf_counter()
-        with (
-            torch.set_grad_enabled(mode.training),
-            torch.autocast(x.device.type, enabled=mode.training),
-        ):
-            out = model(tensor(*inputs))
-        if mode.training:
-            F.mse_loss(out.features.float(), torch.ones_like(out.features).float()).backward()
-        if x.device.type == "cuda":
-            torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - start)
+    synchronize = getattr(torch, x.device.type).synchronize
+    synchronize()
+    start = time.perf_counter()
+    with (
+        torch.set_grad_enabled(mode.training),
+        torch.autocast(x.device.type, enabled=mode.training),
+    ):
+        out = model(tensor(*inputs))
+    if mode.training:
+        F.mse_loss(out.features.float(), torch.ones_like(out.features).float()).backward()
+    synchronize()
+    milliseconds = 1000 * (time.perf_counter() - start)
     order = linear_keys(out.coords, (x.batch_size, *x.shape)).argsort()
-    return 1000 * statistics.median(seconds[-repeats:]), out.features.detach()[order].double()
+    return milliseconds, out.features.detach()[order]
+
+
+def _measure(
+    rivals: list[tuple[nn.Module, Callable[..., Any]]], x: SparseTensor, mode: Mode, repeats: int
+) -> list[tuple[float, Tensor]]:
+    """Each one's median time, and its output. They take turns, since a machine's speed drifts."""
+    times: list[list[float]] = [[] for _ in rivals]
+    for _ in range(repeats + 1 + (x.device.type == "cuda")):
+        steps = [_step(*rival, x, mode) for rival in rivals]
+        for own, (milliseconds, _) in zip(times, steps, strict=True):
+            own.append(milliseconds)
+    return [
+        (statistics.median(own[-repeats:]), rows.double())
+        for own, (_, rows) in zip(times, steps, strict=True)
+    ]
 
 
 def bench(x: SparseTensor, repeats: int | None) -> None:
@@ -116,10 +129,10 @@ def bench(x: SparseTensor, repeats: int | None) -> None:
     for name, network in ("unet", UNet), ("encoder", Encoder):
         for mode in MODES[x.device.type]:
             model = network(CHANNELS).to(x.device, mode.dtype)
-            ours, result = _measure(model, SparseTensor, x, mode, repeats)
+            twins = [(peer.twin(model), peer.TwinTensor.of)] if peer else []
+            (ours, result), *others = _measure([(model, SparseTensor), *twins], x, mode, repeats)
             line = f"{name:<9}{mode.name:<18}{ours:10.1f}"
-            if peer:
-                theirs, rival = _measure(peer.twin(model), peer.TwinTensor.of, x, mode, repeats)
+            for theirs, rival in others:
                 difference = (result - rival).norm() / rival.norm()
                 line += f"{theirs:11.1f}{theirs / ours:9.2f}x{difference:12.1e}"
             print(line, flush=True)

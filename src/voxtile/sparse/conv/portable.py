@@ -17,6 +17,7 @@ CPU_WINDOWS = 2**20
 # The elements of a band, and the rows that repay reading each tap's weights. Rows that lie a power
 # of two apart would share a cache set.
 CPU_BAND, LEAST_BAND = 2_000_000, 976
+COPYING_ROWS = 4096  # that repay a copy of the weights in the order that the BLAS reads fastest
 DEVICE_CHUNK = 2**26
 ONEDNN_LEAST_WORK = 2**21  # multiplications that repay its 10 microseconds a call
 MOST_DEPTH = 1024  # of a sum whose terms a library may add one by one, and keep float32 accuracy
@@ -114,13 +115,14 @@ def _multiply_taps(
     bands = table.bands(max(elements >> (per_row - 1).bit_length(), LEAST_BAND))
     most = max(len(band.sources) for band in bands)
     picked, products = rows.new_empty(most, inputs), rows.new_empty(most, outputs)
+    multiply = _multiply if matrices[0].ndim == 3 or _onednn_is_faster() else torch.mm
     for band in bands:
         pairs, counts = len(band.sources), band.counts
         torch.index_select(rows, 0, band.sources, out=picked[:pairs])
         by_tap = picked[:pairs].split_with_sizes(counts), products[:pairs].split_with_sizes(counts)
         for count, matrix, of_tap, out in zip(counts, matrices, *by_tap, strict=True):
             if count:
-                _multiply(of_tap, matrix, out=out)
+                multiply(of_tap, matrix, out=out)
         yield band.sums(products)
 
 
@@ -135,8 +137,12 @@ def gather_multiply(
             matrix = (weight[0].flip(1) if mirror else weight[0]).flatten(1).T
             sums = _multiply_windows(rows, table, matrix)
         else:
-            matrices = weight.permute(2, 0, 3, 1).squeeze(1).unbind()[:: -1 if mirror else 1]
-            sums = _multiply_taps(rows, table, matrices, view.outputs)
+            by_tap = weight.permute(2, 0, 3, 1).squeeze(1)
+            if len(out) > COPYING_ROWS:
+                by_tap = by_tap.contiguous()
+            sums = _multiply_taps(
+                rows, table, by_tap.unbind()[:: -1 if mirror else 1], view.outputs
+            )
         return epilogue.fill(out, sums)
 
 
