@@ -49,10 +49,11 @@ def _windows_repay(table: Table, inputs: int, outputs: int) -> bool:
 
     The costs are nanoseconds on one core of an AMD EPYC.
     """
-    (targets, taps), product = table.neighbours.shape, inputs * outputs / 50
+    (targets, taps), product = table.neighbours.shape, inputs * outputs / 40
     slowdown = 1 if taps * inputs <= MOST_DEPTH else 2
-    whole = targets * taps * (inputs / 4 + slowdown * product)
-    return whole < table.pair_count * (15 + 0.15 * (inputs + outputs) + product) + taps * 10_000
+    whole = targets * taps * (inputs / 3 + slowdown * product)
+    listing = taps * (10_000 + 2 * targets)
+    return whole < listing + table.pair_count * (10 + (inputs + outputs) / 10 + product)
 
 
 def _windows(rows: Tensor, table: Table) -> Iterator[tuple[slice, Tensor]]:
