@@ -14,9 +14,9 @@ from voxtile.sparse.rulebook.sites import Table
 
 CPU_CHUNK = 2**19  # elements of a chunk of rows, which then stays in cache between its three passes
 CPU_WINDOWS = 2**20
-# The elements of a band, and the rows that repay reading each tap's weights. Rows that lie a power
-# of two apart would share a cache set.
-CPU_BAND, LEAST_BAND = 2_000_000, 976
+# A band's products for each thread, and the rows that repay reading each tap's weights. Rows that
+# lie a power of two apart would share a cache set.
+CPU_BAND, LEAST_BAND = 4_000_000, 1953
 COPYING_ROWS = 4096  # that repay a copy of the weights in the order that the BLAS reads fastest
 DEVICE_CHUNK = 2**26
 ONEDNN_LEAST_WORK = 2**21  # multiplications that repay its 10 microseconds a call
@@ -109,21 +109,20 @@ def _multiply_windows(rows: Tensor, table: Table, matrix: Tensor) -> Iterator[Te
 def _multiply_taps(
     rows: Tensor, table: Table, matrices: Sequence[Tensor], outputs: int
 ) -> Iterator[Tensor]:
-    """A band's source rows and their products stay in cache until they are added up."""
-    inputs = rows.shape[1]
-    per_row = max(table.pair_count // max(len(table.neighbours), 1), 1) * (inputs + outputs)
-    elements = CPU_BAND if rows.is_cpu else DEVICE_CHUNK
-    bands = table.bands(max(elements >> (per_row - 1).bit_length(), LEAST_BAND))
-    most = max(len(band.sources) for band in bands)
-    picked, products = rows.new_empty(most, inputs), rows.new_empty(most, outputs)
+    """A band's products stay in cache until they are added up."""
+    per_row = max(table.pair_count // max(len(table.neighbours), 1), 1) * outputs
+    elements = CPU_BAND * min(torch.get_num_threads(), 2) if rows.is_cpu else DEVICE_CHUNK
+    size = max(elements >> (per_row - 1).bit_length(), LEAST_BAND)
+    bands = table.bands(size)
+    products = rows.new_empty(max(len(band.by_target) for band in bands), outputs)
     multiply = _multiply if matrices[0].ndim == 3 or _onednn_is_faster() else torch.mm
-    for band in bands:
-        pairs, counts = len(band.sources), band.counts
-        torch.index_select(rows, 0, band.sources, out=picked[:pairs])
-        by_tap = picked[:pairs].split_with_sizes(counts), products[:pairs].split_with_sizes(counts)
-        for count, matrix, of_tap, out in zip(counts, matrices, *by_tap, strict=True):
-            if count:
-                multiply(of_tap, matrix, out=out)
+    for number, band in enumerate(bands):
+        places = products[: len(band.by_target)].split_with_sizes(band.counts)
+        for tap, (sources, out) in enumerate(zip(band.sources, places, strict=True)):
+            if tap == table.identity_tap:
+                multiply(rows[number * size : (number + 1) * size], matrices[tap], out=out)
+            elif band.counts[tap]:
+                multiply(rows.index_select(0, sources), matrices[tap], out=out)
         yield band.sums(products)
 
 

@@ -12,8 +12,8 @@ from voxtile.runtime.searching import sorted_places, true_places
 class Band(NamedTuple):
     """Its pairs are numbered tap by tap."""
 
-    sources: Tensor  # the row of each pair
-    counts: list[int]  # the pairs of each tap
+    sources: tuple[Tensor, ...]  # the rows of each tap
+    counts: list[int]  # their number
     by_target: Tensor  # the pairs' numbers, by target row and then by tap
     starts: Tensor  # of each target row in `by_target`
 
@@ -29,7 +29,8 @@ class Band(NamedTuple):
         places = ranks.add_(starts - 1).view(-1).index_select(0, entries)
         numbers = torch.arange(len(entries), dtype=torch.int32, device=entries.device)
         by_target = torch.empty_like(numbers).scatter_(0, places.long(), numbers)
-        return Band(by_tap.view(-1).index_select(0, entries), counts, by_target, starts)
+        sources = by_tap.view(-1).index_select(0, entries).split_with_sizes(counts)
+        return Band(sources, counts, by_target, starts)
 
     def sums(self, of_pairs: Tensor) -> Tensor:
         """For each target, the sum of its pairs' rows, in a fixed order on any device."""
