@@ -39,7 +39,9 @@ def check_call(seed, device, most_rows, dtypes):
     scales = expected[0].norm(), *[max(each.norm() for each in expected[1:])] * (len(expected) - 1)
     for ours, exact, scale in zip(found, expected, scales, strict=True):
         assert (ours.shape, ours.dtype) == (exact.shape, dtype), f"seed {seed}: {name}"
-        error = (ours.cpu() - exact).norm()
+        # A long sum may truly pass float16's range, and must then be that same infinity.
+        is_right_infinity = ours.isinf().cpu() & (ours.cpu() == exact.to(dtype))
+        error = (ours.cpu() - exact).masked_fill(is_right_infinity, 0).norm()
         assert error <= ROUNDINGS * TOLERANCE[dtype] * scale, (
             f"seed {seed}: {name}, {error / scale}"
         )
