@@ -80,9 +80,7 @@ def enter_points(
 def _first_of_cell(
     work: tl.tensor, slots: tl.tensor, point_slots: tl.tensor, point: tl.tensor, count: tl.tensor
 ) -> tl.tensor:
-    slot = tl.load(point_slots + point, point < count, other=-1)
-    first = tl.load(hashing.values(work, slots) + slot, slot >= 0).to(tl.int32)
-    return tl.where(slot >= 0, first, -1)
+    return hashing.value_at(work, slots, tl.load(point_slots + point, point < count, other=-1))
 
 
 @Kernel

@@ -5,7 +5,6 @@ the set bits of its own mask, and so spends nothing on empty taps.
 """
 
 from functools import cache
-from typing import NamedTuple
 
 import triton.language as tl
 from torch import Tensor
@@ -83,24 +82,12 @@ def reduce_neighbours(
     tiles.store_finished(out, total, place, used & real[None, :], residual, RELU)
 
 
-class Config(NamedTuple):
-    rows: int
-    columns: int
-    unroll: int
-    warps: int
-
-
-def config(width: int, size: int) -> Config:
-    """For `width` channels of `size` bytes."""
-    vector = VECTOR_BYTES // size
-    columns = min(power_of_two(width), 32 * vector)
-    return Config(64 // max(columns // vector, 2), columns, 2, 2)
-
-
 @cache
 def _plan(width: int, size: int, taps: int, reduction: str, relu: bool) -> tuple[Variant, int, int]:
     """The kernel, its rows for each program, and its programs for each block of rows."""
-    rows, columns, unroll, warps = config(width, size)
+    vector = VECTOR_BYTES // size
+    columns = min(power_of_two(width), 32 * vector)
+    rows = 64 // max(columns // vector, 2)
     variant = reduce_neighbours.bind(
         RELU=relu,
         REDUCTION=reduction,
@@ -108,8 +95,8 @@ def _plan(width: int, size: int, taps: int, reduction: str, relu: bool) -> tuple
         WIDTH=width,
         ROWS=rows,
         COLUMNS=columns,
-        UNROLL=min(unroll, taps),
-        num_warps=warps,
+        UNROLL=min(2, taps),
+        num_warps=2,
     )
     return variant, rows, ceil_div(width, columns)
 

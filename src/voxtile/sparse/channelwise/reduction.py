@@ -46,6 +46,7 @@ def _portable(
     out = rows.new_zeros(len(table.neighbours), rows.shape[1], dtype=wide)
     if reduction == "max":
         out.masked_fill_(table.counts > 0, -torch.inf)
+    has_nan = terms.of_targets is not None and bool(terms.of_targets.sum(dtype=wide).isnan())
     for tap, (sources, targets) in enumerate(table.pairs_by_tap):
         values = rows.index_select(0, sources).to(wide)
         if terms.by_tap is not None:
@@ -54,7 +55,10 @@ def _portable(
             values *= terms.by_pair[targets, tap, None]
         if terms.of_targets is not None and terms.of_sources is not None:
             own = terms.of_targets.index_select(0, targets)
-            values = values.where(ties(own, terms.of_sources.index_select(0, sources)), 0)
+            rivals = terms.of_sources.index_select(0, sources)
+            # On a CPU, only masks of floats get vector instructions.
+            tied = ties(own, rivals) if has_nan else own.eq_(rivals)
+            values = torch.ops.aten.threshold_backward(values, tied.to(wide), 0)
         # No target repeats within a tap, so the order is fixed on any device.
         if reduction == "max":
             out.index_copy_(0, targets, torch.maximum(out.index_select(0, targets), values))

@@ -64,7 +64,12 @@ def find(table: tl.tensor, slots: tl.tensor, key: tl.tensor, active: tl.tensor) 
 
 
 @triton.jit
+def value_at(table: tl.tensor, slots: tl.tensor, slot: tl.tensor) -> tl.tensor:
+    """Each slot's value. Slot -1 gives -1."""
+    return tl.where(slot >= 0, tl.load(values(table, slots) + slot, slot >= 0).to(tl.int32), -1)
+
+
+@triton.jit
 def value_of(table: tl.tensor, slots: tl.tensor, key: tl.tensor, active: tl.tensor) -> tl.tensor:
     """Each key's value, or -1."""
-    slot = find(table, slots, key, active)
-    return tl.where(slot >= 0, tl.load(values(table, slots) + slot, slot >= 0).to(tl.int32), -1)
+    return value_at(table, slots, find(table, slots, key, active))
