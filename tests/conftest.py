@@ -1,4 +1,4 @@
-"""One body of tests runs on every path: portable, kernels under the interpreter, and the GPU."""
+"""One body of tests runs on every path: the CPU's, kernels under the interpreter, and the GPU."""
 
 import os
 from collections import Counter
@@ -36,8 +36,8 @@ class Backend:
     constants: dict = field(default_factory=dict)  # of each kernel's latest launch
 
     def assert_ran(self, *kernels):
-        """The named kernels ran, or on the portable path none did."""
-        if self.name == "portable":
+        """The named kernels ran, or on the CPU no Triton kernel did."""
+        if self.name == "cpu":
             assert not self.launches
         else:
             assert set(kernels) <= set(self.launches)
@@ -97,7 +97,7 @@ def _backend(name, monkeypatch):
     return backend
 
 
-@pytest.fixture(params=["portable", *KERNELS])
+@pytest.fixture(params=["cpu", *KERNELS])
 def backend(request, monkeypatch):
     return _backend(request.param, monkeypatch)
 
@@ -121,6 +121,12 @@ def eager_kernels(monkeypatch):
     forget_plans()
     yield
     forget_plans()
+
+
+@pytest.fixture(params=["numba", "no_numba"])
+def with_and_without_numba(request, monkeypatch):
+    if request.param == "no_numba":
+        monkeypatch.setattr("voxtile.runtime.cpu.has_cpu_kernels", lambda: False)
 
 
 @pytest.fixture

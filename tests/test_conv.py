@@ -58,19 +58,18 @@ def test_many_rows(device, kind):
     check_layer(layer, device, torch.float32, 64, 72, count=40_000, duplicates=500)
 
 
-@pytest.mark.parametrize("on_onednn", [False, torch.backends.mkldnn.is_available()])
-@pytest.mark.parametrize("on_windows", [False, True])
+@pytest.mark.parametrize(("on_windows", "groups"), [(False, 1), (False, 2), (True, 1)])
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_portable_route(monkeypatch, short_bands, kind, seed, on_windows, on_onednn):
+def test_every_portable_route(monkeypatch, short_bands, kind, seed, on_windows, groups):
+    monkeypatch.setattr("voxtile.runtime.cpu.has_cpu_kernels", lambda: False)
     monkeypatch.setattr(portable, "_windows_repay", lambda *_: on_windows)
-    monkeypatch.setattr(portable, "_onednn_is_faster", lambda: on_onednn)
-    monkeypatch.setattr(portable, "ONEDNN_LEAST_WORK", 0)
-    check_layer(Layer.random(kind, seed), "cpu", torch.float32, 6, 10, 200, 9 * (seed % 2))
+    dtype = torch.float16 if seed == 3 else torch.float32
+    check_layer(Layer.random(kind, seed), "cpu", dtype, 6, 10, 200, 9 * (seed % 2), groups)
 
 
 @pytest.mark.parametrize("side", [70, 140])
-def test_long_sums_of_a_narrow_weight_gradient(device, side):
+def test_long_sums_of_a_narrow_weight_gradient(device, with_and_without_numba, side):
     x = random_tensor(200_000, (side,) * 3, 4, device)
     weight = torch.randn(4, 3, 3, 3, 4, device=device)
     gradients = []
@@ -81,7 +80,7 @@ def test_long_sums_of_a_narrow_weight_gradient(device, side):
     assert_near(*gradients, torch.float32, roundings=2)
 
 
-def test_an_infinite_gradient_reaches_only_occupied_taps(backend):
+def test_an_infinite_gradient_reaches_only_occupied_taps(backend, with_and_without_numba):
     x = vt.SparseTensor(torch.ones(2, 1), torch.tensor([[0, 0], [0, 1]]), (3,), 1)
     weight = torch.ones(1, 3, 1, device=backend.device, requires_grad=True)
     out = vt.submanifold_conv(x.to(backend.device), weight).features

@@ -81,7 +81,7 @@ def test_evaluation_is_the_convolution_alone(kernels, monkeypatch, kind):
 
 @pytest.mark.parametrize("kind", ["submanifold", "narrow", "pointwise", "depthwise"])
 @torch.no_grad()
-def test_evaluation_fuses_on_the_cpu(monkeypatch, short_bands, kind):
+def test_evaluation_fuses_on_the_cpu(monkeypatch, with_and_without_numba, short_bands, kind):
     conv = CONVS[kind]()
     model = randomised(vt.nn.Sequential(conv, nn.BatchNorm1d(24, eps=0.3))).eval()
     x, residual = scan(conv.in_channels, "cpu"), torch.randn(150, 24)

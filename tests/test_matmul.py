@@ -136,7 +136,7 @@ def test_gradients(backend, shapes, relu):
         *(torch.autograd.grad(y, inputs, grad) for y in (out, expected)), strict=True
     ):
         assert torch.equal(found, exact)
-    if backend.name != "portable" and out.numel():
+    if backend.name != "cpu" and out.numel():
         assert backend.launches["product_tiles"] == 3
 
 

@@ -40,7 +40,7 @@ def test_all_sixteen_combinations(backend, ragged):
     bias = ternary(sizes[1:2], torch.float16, backend.device)
     check(operands(sizes, torch.float16, backend.device), [bias])
     backend.assert_ran("chain_tiles", "chain_gradient_tiles")
-    if backend.name != "portable":
+    if backend.name != "cpu":
         assert backend.constants["chain_tiles"]["MASKS"] == ragged
         assert "product_tiles" not in backend.launches
 

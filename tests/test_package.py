@@ -1,4 +1,4 @@
-"""What works without a GPU, Triton or the tools extra."""
+"""What works without a GPU, Triton or the extras."""
 
 import subprocess
 import sys
@@ -18,15 +18,16 @@ def test_import_starts_nothing():
     result = run(
         "import sys, torch; before = set(sys.modules); import voxtile\n"
         "added = {name.split('.')[0] for name in set(sys.modules) - before}\n"
-        "print(added & {'triton', 'laspy', 'trimesh', 'pypcd4'}, torch.cuda.is_initialized())"
+        "print(added & {'triton', 'numba', 'laspy', 'trimesh', 'pypcd4'})\n"
+        "print(torch.cuda.is_initialized())"
     )
-    assert result.stdout == "set() False\n", result.stderr
+    assert result.stdout == "set()\nFalse\n", result.stderr
 
 
-def test_trains_without_triton_and_names_a_missing_extra(tmp_path):
+def test_trains_without_compilers_and_names_a_missing_extra(tmp_path):
     (tmp_path / "scan.las").write_text("LASF")
     result = run(
-        "import sys; sys.modules.update(triton=None, laspy=None)\n"
+        "import sys; sys.modules.update(triton=None, numba=None, laspy=None)\n"
         "import torch, voxtile as vt\n"
         "layer = vt.nn.SubmanifoldConv(3, 2)\n"
         "layer(vt.voxelize(torch.eye(3), 0.5).tensor).features.sum().backward()\n"

@@ -45,7 +45,7 @@ def assert_both_ran(backend, modes):
     """The gradient of a constant pad is a pad itself."""
     constant = modes == "constant" or set(modes) == {"constant"}
     backend.assert_ran("pad_tiles", "pad_tiles" if constant else "fold_tiles")
-    assert backend.name == "portable" or backend.launches.total() >= 2
+    assert backend.name == "cpu" or backend.launches.total() >= 2
 
 
 @pytest.fixture
@@ -172,7 +172,7 @@ def test_division_by_multiplying_is_exact_up_to_the_largest_index(bits):
 )
 def test_history_is_joined_in_front(backend, modes, layout):
     check(backend, [2, 8, 5, 4, 6], CAUSAL, modes, layout, history=(2, 2))
-    if backend.name != "portable":
+    if backend.name != "cpu":
         assert backend.launches.total() == 2
 
 

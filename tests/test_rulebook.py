@@ -91,7 +91,7 @@ def test_reached_sites_in_grids_of_any_size(backend, side):
     book = vt.rulebook(x, 3, 2, 1)
     found = book.coords.tolist(), book.shape, book.input_rows.tolist(), book.output_rows.tolist()
     assert found == search(coords.tolist(), layer, False)
-    if backend.name != "portable":
+    if backend.name != "cpu":
         assert backend.launches["rank_bits"] == {40: 1, 3000: 3, 1_000_000: 7}[side]
 
 
@@ -108,7 +108,7 @@ def test_found_by_geometry(backend):
     other = x.with_features(x.features + 1)
     network(other)
     assert vt.rulebook(other, (3, 3), [2, 2]) is vt.rulebook(x, 3, 2)
-    if backend.name != "portable":
+    if backend.name != "cpu":
         assert (backend.launches["find_neighbours"], backend.launches["rank_bits"]) == (3, 1)
 
 

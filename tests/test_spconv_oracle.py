@@ -50,7 +50,7 @@ def test_models(backend, real, name):
     for key, theirs in expected.items():
         scale = theirs.abs().max() if key == "features" else max(gradients)
         torch.testing.assert_close(found[key].cpu(), theirs, rtol=0, atol=2e-5 * float(scale))
-    assert bool(backend.launches) == (backend.name != "portable")
+    assert bool(backend.launches) == (backend.name != "cpu")
 
 
 @pytest.mark.parametrize("name", cases.EXACT)

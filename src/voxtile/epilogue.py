@@ -68,7 +68,7 @@ class Epilogue(NamedTuple):
         """
         top, gain, offset = 0, None, self.bias
         if not self.only_biases:
-            gain, offset = self._folded(out)
+            gain, offset = self.folded(out)
         for sums in bands:
             band = slice(top, top := top + len(sums))
             if gain is not None and offset is not None:
@@ -83,7 +83,7 @@ class Epilogue(NamedTuple):
     def overwrite(self, sums: Tensor) -> Tensor:
         return self.fill(sums, [sums])
 
-    def _folded(self, out: Tensor) -> tuple[Tensor, Tensor]:
+    def folded(self, out: Tensor) -> tuple[Tensor, Tensor]:
         """What comes before the residual, as one factor and one term for each column."""
         zeros = out.new_zeros(out.shape[1], dtype=widened(out.dtype))
         gain = Epilogue(scale=self.scale, variance=self.variance, eps=self.eps).apply(zeros + 1)

@@ -42,7 +42,7 @@ def kernel_chip(device: torch.device) -> Chip | None:
 
 @cache
 def kernels(name: str) -> ModuleType:
-    """A module of voxtile's that imports Triton, and so waits until a chip needs it."""
+    """A module of voxtile's that imports Triton or Numba, and so waits until it is needed."""
     return import_module(f"voxtile.{name}")
 
 

@@ -1,5 +1,6 @@
 """A convolution over a rulebook, with its gradients, on whichever path serves its tensors."""
 
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -9,13 +10,22 @@ from voxtile.dtypes import widened
 from voxtile.epilogue import NO_EPILOGUE, Epilogue
 from voxtile.gemm.portable import unrounded_product
 from voxtile.gemm.product import product
-from voxtile.runtime import device
-from voxtile.runtime.operator import quick_apply
+from voxtile.runtime import cpu, device
+from voxtile.runtime.operator import is_plain, is_watched, quick_apply
 from voxtile.sparse.channelwise.reduction import Terms, reduce_taps
 from voxtile.sparse.checks import refuse_second_derivative
 from voxtile.sparse.conv import portable
 from voxtile.sparse.conv.operands import WeightView, weight_view
 from voxtile.sparse.rulebook.book import Gather, Rulebook
+
+LEAST_CPU_GROUP = 16  # channels. The weight gradient of fewer would leave its vectors mostly empty
+
+
+def _without_chip(name: str, rows: Tensor, *others: Tensor | None) -> ModuleType:
+    """The module of that name if compiled loops can read these tensors, or else `portable`."""
+    suits = rows.is_cpu and rows.dtype != torch.float64 and not is_watched()
+    suits = suits and all(tensor is None or is_plain(tensor) for tensor in (rows, *others))
+    return device.kernels(f"sparse.conv.{name}") if suits and cpu.has_cpu_kernels() else portable
 
 
 def _multiply(
@@ -35,7 +45,10 @@ def _multiply(
     rows, table, mirror = gather = book.gather(rows, to_fine)
     if view.is_depthwise:
         return _depthwise(gather, weight.view(view.groups, -1), epilogue)
-    path = device.kernels("sparse.conv.gather_kernel") if table.has_kernels(dtype) else portable
+    if table.has_kernels(dtype):
+        path = device.kernels("sparse.conv.gather_kernel")
+    else:
+        path = _without_chip("cpu_gather", rows, weight, *epilogue[:6])
     out: Tensor = path.gather_multiply(rows, table, mirror, weight, view, epilogue)
     return out
 
@@ -78,9 +91,12 @@ def gradients(
     # The weight gradient pairs every coarse row with the merged fine rows.
     table, fine = book.to_coarse, book.gather(grad if to_fine else rows, False)[0]
     pair = (fine, rows) if to_fine else (grad, fine)
-    path = (
-        device.kernels("sparse.conv.weight_kernel") if table.has_kernels(grad.dtype) else portable
-    )
+    if table.has_kernels(grad.dtype):
+        path = device.kernels("sparse.conv.weight_kernel")
+    elif view.groups > 1 and view.stored[-1] < LEAST_CPU_GROUP:
+        path = portable
+    else:
+        path = _without_chip("cpu_weight", *pair)
     grad_weight = path.weight_gradient(*pair, table, not to_fine, view, weight_dtype)
     return grad_rows, grad_weight
 

@@ -1,7 +1,7 @@
 """The two products of sparse convolution in PyTorch: tap by tap, or on whole windows."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache, reduce
+from functools import reduce
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +19,6 @@ CPU_WINDOWS = 2**20
 CPU_BAND, LEAST_BAND = 4_000_000, 1953
 COPYING_ROWS = 4096  # that repay a copy of the weights in the order that the BLAS reads fastest
 DEVICE_CHUNK = 2**26
-ONEDNN_LEAST_WORK = 2**21  # multiplications that repay its 10 microseconds a call
 MOST_DEPTH = 1024  # of a sum whose terms a library may add one by one, and keep float32 accuracy
 
 
@@ -67,43 +66,8 @@ def _windows(rows: Tensor, table: Table) -> Iterator[tuple[slice, Tensor]]:
         yield slice(top, top + size), picked.view(-1, taps * channels)
 
 
-@cache
-def _onednn_is_faster() -> bool:
-    """PyTorch's BLAS leaves the AVX-512 of AMD's processors unused, which halves its speed."""
-    facts = torch.cpu.get_capabilities()
-    is_amd = "AMD" in facts.get("cpu_name", "")
-    return is_amd and bool(facts.get("avx512_f")) and torch.backends.mkldnn.is_available()
-
-
-def _suits_onednn(rows: Tensor, matrix: Tensor) -> bool:
-    return (
-        _onednn_is_faster()
-        and len(rows) >= 32
-        and len(rows) * matrix.numel() >= ONEDNN_LEAST_WORK
-        and matrix.shape[0] <= MOST_DEPTH
-        and rows.is_cpu
-        and rows.dtype == torch.float32
-    )
-
-
-def _multiply(rows: Tensor, matrix: Tensor, *, out: Tensor) -> Tensor:
-    """Where there are several matrices, each group of channels meets its own."""
-    if matrix.ndim == 3:
-        _by_group(out, len(matrix)).copy_(torch.bmm(_by_group(rows, len(matrix)), matrix))
-        return out
-    if not _suits_onednn(rows, matrix):
-        return torch.mm(rows, matrix, out=out)
-    # It compiles code for each row count, so it gets only eight counts in each doubling.
-    count, linear = len(rows), torch.ops.mkldnn._linear_pointwise
-    most = count - count % (1 << count.bit_length() - 4)
-    out[:most] = linear(rows[:most], matrix.T.contiguous(), None, "none", [], "")
-    torch.mm(rows[most:], matrix, out=out[most:])
-    return out
-
-
-def _multiply_windows(rows: Tensor, table: Table, matrix: Tensor) -> Iterator[Tensor]:
-    for _, windows in _windows(rows, table):
-        yield _multiply(windows, matrix, out=rows.new_empty(len(windows), matrix.shape[1]))
+def _multiply_groups(rows: Tensor, matrices: Tensor, *, out: Tensor) -> None:
+    _by_group(out, len(matrices)).copy_(torch.bmm(_by_group(rows, len(matrices)), matrices))
 
 
 def _multiply_taps(
@@ -115,7 +79,7 @@ def _multiply_taps(
     size = max(elements >> (per_row - 1).bit_length(), LEAST_BAND)
     bands = table.bands(size)
     products = rows.new_empty(max(len(band.by_target) for band in bands), outputs)
-    multiply = _multiply if matrices[0].ndim == 3 or _onednn_is_faster() else torch.mm
+    multiply = _multiply_groups if matrices[0].ndim == 3 else torch.mm
     for number, band in enumerate(bands):
         places = products[: len(band.by_target)].split_with_sizes(band.counts)
         for tap, (sources, out) in enumerate(zip(band.sources, places, strict=True)):
@@ -135,7 +99,7 @@ def gather_multiply(
     with torch.autocast(rows.device.type, enabled=False):
         if view.groups == 1 and _windows_repay(table, rows.shape[1], view.outputs):
             matrix = (weight[0].flip(1) if mirror else weight[0]).flatten(1).T
-            sums = _multiply_windows(rows, table, matrix)
+            sums: Iterator[Tensor] = (windows @ matrix for _, windows in _windows(rows, table))
         else:
             by_tap = weight.permute(2, 0, 3, 1).squeeze(1)
             if len(out) > COPYING_ROWS:

@@ -61,6 +61,12 @@ class Table:
         return torch.add(self.neighbours, 1, out=self.neighbours.new_empty(self.neighbours.shape))
 
     @cached_property
+    def by_tap(self) -> Tensor:
+        """[taps, targets], with each tap's entries side by side."""
+        by_tap = self.neighbours.T
+        return by_tap if by_tap.stride(1) == 1 else by_tap.contiguous()
+
+    @cached_property
     def pairs_by_tap(self) -> list[tuple[Tensor, Tensor]]:
         """Each tap's source rows and target rows, likewise."""
         pairs = []
