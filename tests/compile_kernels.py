@@ -61,6 +61,16 @@ def _kind(variant, arguments):
     return variant.kernel, arguments[0].itemsize, *map(constants.get, ("PRECISION", "num_stages"))
 
 
+def answer_host_reads(name, arguments):
+    """Of a kernel that never ran: no fault, and some rows."""
+    if name == "write_header":
+        arguments[0].zero_()[:2] = max(arguments[1], 1)
+    if name == "count_runs":
+        arguments[2][1:4], arguments[2][5:] = 0, 1
+    if name == "enter_rows" and arguments[1] is not None:
+        arguments[1].copy_(arguments[0])
+
+
 def compile_instead_of_launching(chip, is_sample):
     """Returns the list to which each launch from now on adds (name, constants, binary)."""
     compiled, kinds = [], set()
@@ -70,12 +80,7 @@ def compile_instead_of_launching(chip, is_sample):
             if not (is_sample and _kind(each, arguments) in kinds):
                 kinds.add(_kind(each, arguments))
                 compiled.append((each.kernel.name, each.constants, each._compile(arguments)))
-        if variant.kernel.name == "write_header":  # the host reads this: no fault, and some rows
-            arguments[0].zero_()[:2] = max(arguments[1], 1)
-        if variant.kernel.name == "count_runs":
-            arguments[2][1:4], arguments[2][5:] = 0, 1
-        if variant.kernel.name == "enter_rows" and arguments[1] is not None:
-            arguments[1].copy_(arguments[0])
+        answer_host_reads(variant.kernel.name, arguments)
 
     triton.runtime.driver.set_active(_Driver(chip))
     device.kernel_chip = lambda _: chip
@@ -219,15 +224,19 @@ def exercise_tiles():
     vt.matmul(wide.new_empty(2048, 256), wide.new_empty(5001, 256).T, activation="relu")
 
 
+def exercise_every_kernel(rows):
+    exercise(rows, WIDTHS[::-1])  # a sample then has the widest
+    exercise_dense(5, 64)
+    exercise_products(rows)
+    exercise_channelwise(rows)
+    exercise_sorting(rows)
+    exercise_networks(rows)
+
+
 if __name__ == "__main__":
     chip = CHIPS[sys.argv[1]]
     compiled = compile_instead_of_launching(chip, sys.argv[2:] == ["sample"])
-    exercise(200, WIDTHS[::-1])  # a sample then has the widest
-    exercise_dense(5, 64)
-    exercise_products(200)
-    exercise_channelwise(200)
-    exercise_sorting(200)
-    exercise_networks(200)
+    exercise_every_kernel(200)
     first = {binary.hash for _, _, binary in compiled}
     for rows in 1, 16, 4096, 170_001:
         exercise(rows, WIDTHS[:3])

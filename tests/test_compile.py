@@ -1,4 +1,4 @@
-"""Every kernel compiles for chips that are not here, and fits them."""
+"""Every kernel compiles for chips that are not here, fits them, and reaches their driver."""
 
 import json
 import os
@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import voxtile
 
@@ -15,20 +16,25 @@ pytest.importorskip("triton")
 SOURCE = "".join(path.read_text() for path in Path(voxtile.__file__).parent.rglob("*.py"))
 
 
+def run(script, *arguments):
+    """What it prints as JSON. A warning that a user would see is a failure."""
+    command = [sys.executable, Path(__file__).with_name(script), *arguments]
+    environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
+    environment |= {"DISABLE_PTXAS_OPT": "1", "TRITON_DISABLE_LINE_INFO": "1"}  # to save time
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0 and "Warning" not in result.stderr, result.stderr
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the real driver is at hand")
+def test_sm_90_driver_gets_what_triton_would_send():
+    assert {"pad_tiles", "product_tiles", "write_header"} <= set(run("stand_in_driver.py"))
+
+
 @pytest.mark.parametrize("chip", ["sm_80", "sm_90", "sm_120", "gfx942", "small"])
 def test_kernels_compile_and_fit(chip):
-    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), chip]
-    if chip not in os.environ.get("VOXTILE_COMPILE_ALL", "").split():
-        command.append("sample")
-    environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
-    environment |= {
-        "DISABLE_PTXAS_OPT": "1",
-        "TRITON_DISABLE_LINE_INFO": "1",
-    }  # they only take time
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    report = json.loads(result.stdout.splitlines()[-1])
-
+    is_whole = chip in os.environ.get("VOXTILE_COMPILE_ALL", "").split()
+    report = run("compile_kernels.py", chip, *[] if is_whole else ["sample"])
     compiled = {variant.split()[0] for variant in report["spare_memory"]}
     unused = {"split_weight"} if chip.startswith("gfx") else set()  # AMD multiplies float32 whole
     assert compiled == set(re.findall(r"@Kernel\ndef (\w+)", SOURCE)) - unused

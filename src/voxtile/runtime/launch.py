@@ -99,7 +99,8 @@ class Variant:
         return self._compile(arguments)
 
     def _compile(self, arguments: tuple[Argument, ...]) -> Any:
-        constants = dict(self.constants)
+        # Triton 3.9 warns unless it is told, and 3.10 no longer fuses by default.
+        constants = {"enable_fp_fusion": True} | self.constants
         # `do_not_specialize` does not reach into tuples.
         sizes = (_stand_in(part, constants["LONG"]) for part in self.sizes)
         with disk_cache.naming_faults():
