@@ -24,6 +24,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 KERNELS = ["gpu"] if HAS_GPU else ["interpreter"] * HAS_TRITON
+COMPILED_ON_A_CPU = "test_combine", "test_conv", "test_conv_edges", "test_pool"
 # The H100's tile choices, with few multiprocessors to keep the interpreter quick.
 INTERPRETED_CHIP = devices.Chip("sm_90", 232448, 4)
 
@@ -97,8 +98,18 @@ def _backend(name, monkeypatch):
     return backend
 
 
-@pytest.fixture(params=["cpu", *KERNELS])
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        is_compiled = metafunc.module.__name__ in COMPILED_ON_A_CPU
+        names = ["cpu", *["no_numba"] * is_compiled, *KERNELS]
+        metafunc.parametrize("backend", names, indirect=True)
+
+
+@pytest.fixture
 def backend(request, monkeypatch):
+    if request.param == "no_numba":
+        request.getfixturevalue("no_numba")
+        return _backend("cpu", monkeypatch)
     return _backend(request.param, monkeypatch)
 
 
@@ -123,10 +134,15 @@ def eager_kernels(monkeypatch):
     forget_plans()
 
 
+@pytest.fixture
+def no_numba(monkeypatch):
+    monkeypatch.setattr("voxtile.runtime.cpu.has_cpu_kernels", lambda: False)
+
+
 @pytest.fixture(params=["numba", "no_numba"])
-def with_and_without_numba(request, monkeypatch):
+def with_and_without_numba(request):
     if request.param == "no_numba":
-        monkeypatch.setattr("voxtile.runtime.cpu.has_cpu_kernels", lambda: False)
+        request.getfixturevalue("no_numba")
 
 
 @pytest.fixture

@@ -52,7 +52,7 @@ def test_wide_layers(gpu, inputs, outputs, dtype):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_many_rows(device, kind):
+def test_many_rows(device, with_and_without_numba, kind):
     """Enough for several chunks on the CPU, and for several spans and teams on a GPU."""
     layer = Layer(kind, (200, 160), (3, 3), (1, 1), (1, 1), (1, 1))
     check_layer(layer, device, torch.float32, 64, 72, count=40_000, duplicates=500)
@@ -61,8 +61,7 @@ def test_many_rows(device, kind):
 @pytest.mark.parametrize(("on_windows", "groups"), [(False, 1), (False, 2), (True, 1)])
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_portable_route(monkeypatch, short_bands, kind, seed, on_windows, groups):
-    monkeypatch.setattr("voxtile.runtime.cpu.has_cpu_kernels", lambda: False)
+def test_every_portable_route(monkeypatch, no_numba, short_bands, kind, seed, on_windows, groups):
     monkeypatch.setattr(portable, "_windows_repay", lambda *_: on_windows)
     dtype = torch.float16 if seed == 3 else torch.float32
     check_layer(Layer.random(kind, seed), "cpu", dtype, 6, 10, 200, 9 * (seed % 2), groups)
@@ -80,7 +79,7 @@ def test_long_sums_of_a_narrow_weight_gradient(device, with_and_without_numba, s
     assert_near(*gradients, torch.float32, roundings=2)
 
 
-def test_an_infinite_gradient_reaches_only_occupied_taps(backend, with_and_without_numba):
+def test_an_infinite_gradient_reaches_only_occupied_taps(backend):
     x = vt.SparseTensor(torch.ones(2, 1), torch.tensor([[0, 0], [0, 1]]), (3,), 1)
     weight = torch.ones(1, 3, 1, device=backend.device, requires_grad=True)
     out = vt.submanifold_conv(x.to(backend.device), weight).features

@@ -5,7 +5,8 @@ from collections import Counter
 
 import pytest
 import torch
-from oracle import KINDS, Layer, check_layer, random_tensor
+import torch.nn.functional as F
+from oracle import KINDS, Layer, assert_near, at_sites, check_layer, exact, random_tensor
 
 import voxtile as vt
 
@@ -54,6 +55,27 @@ def test_several_bands_and_parts(launches, kind):
     torch.set_num_threads(2)
     check_layer(plane(kind, 300), "cpu", torch.float32, 5, 18, count=70_001)
     assert launches == BOTH
+
+
+@pytest.mark.parametrize("reduction", ["max", "mean", "depthwise"])
+def test_reductions_over_several_bands(launches, reduction):
+    torch.set_num_threads(2)
+    x = random_tensor(2 * 90 * 90, (90, 90), 19, "cpu", batch_size=2)
+    weight, dense = torch.randn(19, 3, 3, 1), exact(x.dense())
+    x.features.requires_grad_()
+    if reduction == "depthwise":
+        out = vt.sparse_conv(x, weight, groups=19)
+        expected = F.conv2d(dense, weight.movedim(-1, 1).double(), groups=19)
+    else:
+        name = "max" if reduction == "max" else "avg"
+        out = getattr(vt, f"sparse_{name}_pool")(x, 3, 1)
+        expected = getattr(F, f"{name}_pool2d")(dense, 3, 1)
+    grad = torch.randn_like(expected)
+    expected.backward(grad)
+    out.features.backward(at_sites(grad, out.coords).float())
+    assert_near(out.features, at_sites(expected.detach(), out.coords), torch.float32)
+    assert_near(x.features.grad, at_sites(dense.grad, x.coords), torch.float32)
+    assert launches == {"reduce_bands": 3 if reduction == "max" else 2}
 
 
 def test_any_number_of_threads_gives_the_same_bits(launches):

@@ -7,6 +7,9 @@ from importlib import import_module
 from typing import Any
 
 import torch
+from torch import Tensor
+
+from voxtile.runtime.operator import is_plain, is_watched
 
 OLDEST_NUMBA = 0, 68
 
@@ -35,3 +38,13 @@ def has_cpu_kernels() -> bool:
         return False
     is_usable = numba.version_info.short >= OLDEST_NUMBA and not numba.config.DISABLE_JIT
     return bool(is_usable and openmp_entry())
+
+
+def suits_cpu_kernels(rows: Tensor, *others: Tensor | None) -> bool:
+    return (
+        rows.is_cpu
+        and rows.dtype != torch.float64
+        and not is_watched()
+        and all(tensor is None or is_plain(tensor) for tensor in (rows, *others))
+        and has_cpu_kernels()
+    )

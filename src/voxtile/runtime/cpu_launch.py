@@ -14,6 +14,7 @@ from typing import Annotated, Any, NamedTuple
 import numba
 import torch
 from numba import types
+from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 from torch import Tensor
@@ -84,6 +85,11 @@ def own_job(_: Any, block: Any, named_tuple: Any) -> Any:
 @intrinsic
 def after(_: Any, pointer: Any, elements: Any) -> Any:
     return pointer(pointer, types.intp), lambda _, builder, __, v: builder.gep(v[0], v[1:])
+
+
+@intrinsic
+def is_given(_: Any, pointer: Any) -> Any:
+    return types.boolean(pointer), lambda _, builder, __, v: cgutils.is_not_null(builder, v[0])
 
 
 class CpuKernel:

@@ -8,12 +8,13 @@ from torch import Tensor
 from voxtile.dtypes import widened
 from voxtile.epilogue import NO_EPILOGUE, Epilogue
 from voxtile.runtime import device
+from voxtile.runtime.cpu import suits_cpu_kernels
 from voxtile.sparse.rulebook.sites import Table
 from voxtile.sparse.segments import Reduction, ties
 
 
 class Terms(NamedTuple):
-    """What a source row is multiplied by on its way to a target. All are contiguous."""
+    """One of three ways to weigh a source row in a sum. All are contiguous."""
 
     by_tap: Tensor | None = None  # [taps, C]
     by_pair: Tensor | None = None  # [targets, taps]
@@ -36,6 +37,8 @@ def reduce_taps(
     path = _portable
     if table.has_kernels(rows.dtype):
         path = device.kernels("sparse.channelwise.kernel").launch
+    elif suits_cpu_kernels(rows, *terms):
+        path = device.kernels("sparse.channelwise.cpu_kernel").launch
     return path(rows.contiguous(), table, reduction, terms, epilogue)
 
 

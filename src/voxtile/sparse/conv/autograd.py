@@ -1,6 +1,5 @@
 """A convolution over a rulebook, with its gradients, on whichever path serves its tensors."""
 
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -10,8 +9,9 @@ from voxtile.dtypes import widened
 from voxtile.epilogue import NO_EPILOGUE, Epilogue
 from voxtile.gemm.portable import unrounded_product
 from voxtile.gemm.product import product
-from voxtile.runtime import cpu, device
-from voxtile.runtime.operator import is_plain, is_watched, quick_apply
+from voxtile.runtime import device
+from voxtile.runtime.cpu import suits_cpu_kernels
+from voxtile.runtime.operator import quick_apply
 from voxtile.sparse.channelwise.reduction import Terms, reduce_taps
 from voxtile.sparse.checks import refuse_second_derivative
 from voxtile.sparse.conv import portable
@@ -19,13 +19,6 @@ from voxtile.sparse.conv.operands import WeightView, weight_view
 from voxtile.sparse.rulebook.book import Gather, Rulebook
 
 LEAST_CPU_GROUP = 16  # channels. The weight gradient of fewer would leave its vectors mostly empty
-
-
-def _without_chip(name: str, rows: Tensor, *others: Tensor | None) -> ModuleType:
-    """The module of that name if compiled loops can read these tensors, or else `portable`."""
-    suits = rows.is_cpu and rows.dtype != torch.float64 and not is_watched()
-    suits = suits and all(tensor is None or is_plain(tensor) for tensor in (rows, *others))
-    return device.kernels(f"sparse.conv.{name}") if suits and cpu.has_cpu_kernels() else portable
 
 
 def _multiply(
@@ -47,8 +40,10 @@ def _multiply(
         return _depthwise(gather, weight.view(view.groups, -1), epilogue)
     if table.has_kernels(dtype):
         path = device.kernels("sparse.conv.gather_kernel")
+    elif suits_cpu_kernels(rows, weight, *epilogue[:6]):
+        path = device.kernels("sparse.conv.cpu_gather")
     else:
-        path = _without_chip("cpu_gather", rows, weight, *epilogue[:6])
+        path = portable
     out: Tensor = path.gather_multiply(rows, table, mirror, weight, view, epilogue)
     return out
 
@@ -93,10 +88,10 @@ def gradients(
     pair = (fine, rows) if to_fine else (grad, fine)
     if table.has_kernels(grad.dtype):
         path = device.kernels("sparse.conv.weight_kernel")
-    elif view.groups > 1 and view.stored[-1] < LEAST_CPU_GROUP:
-        path = portable
+    elif (view.groups == 1 or view.stored[-1] >= LEAST_CPU_GROUP) and suits_cpu_kernels(*pair):
+        path = device.kernels("sparse.conv.cpu_weight")
     else:
-        path = _without_chip("cpu_weight", *pair)
+        path = portable
     grad_weight = path.weight_gradient(*pair, table, not to_fine, view, weight_dtype)
     return grad_rows, grad_weight
 

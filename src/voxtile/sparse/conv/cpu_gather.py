@@ -15,6 +15,7 @@ from voxtile.runtime.cpu_launch import (
     Scratch,
     after,
     helper,
+    is_given,
     next_task,
     own_job,
 )
@@ -23,6 +24,7 @@ from voxtile.runtime.indexing import ceil_div, round_up
 from voxtile.sparse.conv import cpu_tiles as tiles
 from voxtile.sparse.conv.cpu_tiles import BAND, COLUMNS, TILE
 from voxtile.sparse.conv.operands import WeightView
+from voxtile.sparse.rulebook.cpu_pairs import list_pairs
 from voxtile.sparse.rulebook.sites import Table
 
 DEPTH = 256  # input channels whose weights stay in the second cache
@@ -51,7 +53,6 @@ class _Job(NamedTuple):
     gain: Floats
     offset: Floats
     residual: Floats
-    has_residual: int
     relu: int
     sums: Floats
     panels: Floats
@@ -92,7 +93,7 @@ def _finish(job: _Job, top: int, height: int, left: int, width: int) -> None:
         at = (top + row) * job.groups * job.outputs + left
         for column in range(width):
             value = sums[column] * job.gain[left + column] + job.offset[left + column]
-            if job.has_residual:
+            if is_given(job.residual):
                 value += job.residual[at + column]
             job.out[at + column] = float32(0) if job.relu and value < 0 else value
 
@@ -112,7 +113,7 @@ def gather_bands(block: Longs) -> None:
         tiles.clear(job.sums, (height + 1) * padded)
         for tap in range(job.taps):
             entries = after(job.table, tap * job.table_step + top)
-            pairs = tiles.list_pairs(entries, height, sources, row_step, targets, padded)
+            pairs = list_pairs(entries, height, sources, row_step, targets, padded)
             if pairs == 0:
                 continue
             for spare in range(pairs, pairs + TILE + AHEAD):  # these drain into a last row of sums
@@ -163,7 +164,6 @@ def gather_multiply(
         gain=gain.float(),
         offset=offset.float(),
         residual=None if residual is None else residual.float().contiguous(),
-        has_residual=residual is not None,
         relu=epilogue.relu,
         sums=Scratch((band + 1) * padded),
         panels=Scratch(min(inputs, DEPTH) * padded),

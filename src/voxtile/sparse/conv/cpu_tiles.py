@@ -4,10 +4,7 @@ A matrix of `depth` rows is kept as panels of LANES columns, one after the other
 sums that it makes, and adds in an order that no number of threads changes.
 """
 
-from numba import int64
-from numba.cpython.unsafe.numbers import trailing_zeros
-
-from voxtile.runtime.cpu_launch import Floats, Ints, Longs, helper
+from voxtile.runtime.cpu_launch import Floats, Longs, helper
 from voxtile.runtime.cpu_vectors import LANES, add_to, load, multiply_add, store, zeros
 
 TILE = 6  # rows of sums, which fill 12 of AVX2's 16 registers
@@ -36,23 +33,6 @@ def in_panels(row: int, column: int, depth: int) -> int:
 def clear(floats: Floats, count: int) -> None:
     for at in range(0, count, LANES):
         store(floats, at, zeros())
-
-
-@helper
-def list_pairs(
-    entries: Ints, height: int, sources: Longs, source_step: int, targets: Longs, target_step: int
-) -> int:
-    """How many entries are occupied. Their rows and their places are listed, times the steps."""
-    count = 0
-    for top in range(0, height, 64):
-        occupied = 0
-        for bit in range(min(64, height - top)):
-            occupied |= int64(entries[top + bit] >= 0) << bit
-        while occupied:
-            row = top + trailing_zeros(occupied)
-            sources[count], targets[count] = entries[row] * source_step, row * target_step
-            count, occupied = count + 1, occupied & (occupied - 1)
-    return count
 
 
 @helper

@@ -21,6 +21,7 @@ from voxtile.runtime.indexing import ceil_div, round_up
 from voxtile.sparse.conv import cpu_tiles as tiles
 from voxtile.sparse.conv.cpu_tiles import BAND, COLUMNS, TILE
 from voxtile.sparse.conv.operands import WeightView
+from voxtile.sparse.rulebook.cpu_pairs import list_pairs
 from voxtile.sparse.rulebook.sites import Table
 
 DEPTH = 127  # pairs at a time. Panels that lay a power of two apart would share cache sets
@@ -91,14 +92,10 @@ def sum_taps(block: Longs) -> None:
             grad = after(job.grad, first_output)
             rows = after(job.rows, group * job.inputs + first_input)
             if job.rows_are_sources:
-                pairs = tiles.list_pairs(
-                    *band, job.row_starts, row_step, job.grad_starts, grad_step
-                )
+                pairs = list_pairs(*band, job.row_starts, row_step, job.grad_starts, grad_step)
                 grad = after(grad, top * grad_step)
             else:
-                pairs = tiles.list_pairs(
-                    *band, job.grad_starts, grad_step, job.row_starts, row_step
-                )
+                pairs = list_pairs(*band, job.grad_starts, grad_step, job.row_starts, row_step)
                 rows = after(rows, top * row_step)
             if pairs:
                 _sum_pairs(job, grad, rows, pairs, height, width)
