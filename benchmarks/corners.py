@@ -83,6 +83,7 @@ def sparse_cases(path, scale, place, compiled):
             peer = "spconv", partial(steps, Operator(f"spconv {kind}", CHANNELS, spconv=real))
         yield kind, interface, ours, *peer
         if compiled and interface == "native" and kind != "sample":
+            torch.compiler.reset()  # they share one `forward`, which may compile only eight times
             yield kind, "compiled", steps(operator, torch.compile(operator, fullgraph=True)), *peer
 
 
