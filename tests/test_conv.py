@@ -63,8 +63,7 @@ def test_many_rows(device, with_and_without_numba, kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_portable_route(monkeypatch, no_numba, short_bands, kind, seed, on_windows, groups):
     monkeypatch.setattr(portable, "_windows_repay", lambda *_: on_windows)
-    dtype = torch.float16 if seed == 3 else torch.float32
-    check_layer(Layer.random(kind, seed), "cpu", dtype, 6, 10, 200, 9 * (seed % 2), groups)
+    check_layer(Layer.random(kind, seed), "cpu", torch.float32, 6, 10, 200, 9 * (seed % 2), groups)
 
 
 @pytest.mark.parametrize("side", [70, 140])

@@ -1,6 +1,6 @@
 """Reductions over a table's taps as a compiled loop for a CPU."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from numba import float32
@@ -20,7 +20,7 @@ from voxtile.runtime.cpu_launch import (
     own_job,
 )
 from voxtile.sparse.channelwise.reduction import Terms
-from voxtile.sparse.rulebook.cpu_pairs import list_pairs
+from voxtile.sparse.rulebook.cpu_pairs import list_pairs, table_fields, tap_entries
 from voxtile.sparse.rulebook.sites import Table
 from voxtile.sparse.segments import Reduction
 
@@ -82,7 +82,7 @@ def reduce_bands(block: Longs) -> None:
         for row in range(height):
             job.counts[row] = 0
         for tap in range(job.taps):
-            entries = after(job.table, tap * job.table_step + top)
+            entries = tap_entries(job, tap, top)
             for pair in range(list_pairs(entries, height, job.sources, 1, job.targets, 1)):
                 row = job.targets[pair]
                 _take_pair(job, tap, job.sources[pair], top + row, job.counts[row] == 0)
@@ -97,18 +97,18 @@ def reduce_bands(block: Longs) -> None:
 def launch(
     rows: Tensor, table: Table, reduction: Reduction, terms: Terms, epilogue: Epilogue
 ) -> Tensor:
-    (count, taps), channels = table.neighbours.shape, rows.shape[1]
+    count, channels = len(table.neighbours), rows.shape[1]
     out = rows.new_empty(count, channels, dtype=torch.float32)
+    factors: dict[str, Any] = {
+        name: term if term is None else term.float() for name, term in terms._asdict().items()
+    }
     job = _Job(
-        table=table.by_tap,
-        table_step=table.by_tap.stride(0),
-        target_rows=count,
-        taps=taps,
+        **table_fields(table),
         channels=channels,
         reduction={"sum": SUM, "mean": MEAN, "max": MAX}[reduction],
         rows=rows.float(),
         out=out,
-        **{name: term if term is None else term.float() for name, term in terms._asdict().items()},
+        **factors,
         counts=Scratch(BAND, 8),
         sources=Scratch(BAND, 8),
         targets=Scratch(BAND, 8),

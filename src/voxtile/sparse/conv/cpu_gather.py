@@ -24,7 +24,7 @@ from voxtile.runtime.indexing import ceil_div, round_up
 from voxtile.sparse.conv import cpu_tiles as tiles
 from voxtile.sparse.conv.cpu_tiles import BAND, COLUMNS, TILE
 from voxtile.sparse.conv.operands import WeightView
-from voxtile.sparse.rulebook.cpu_pairs import list_pairs
+from voxtile.sparse.rulebook.cpu_pairs import list_pairs, table_fields, tap_entries
 from voxtile.sparse.rulebook.sites import Table
 
 DEPTH = 256  # input channels whose weights stay in the second cache
@@ -112,7 +112,7 @@ def gather_bands(block: Longs) -> None:
         weight = after(job.weight, group * job.group_step + left * job.output_step)
         tiles.clear(job.sums, (height + 1) * padded)
         for tap in range(job.taps):
-            entries = after(job.table, tap * job.table_step + top)
+            entries = tap_entries(job, tap, top)
             pairs = list_pairs(entries, height, sources, row_step, targets, padded)
             if pairs == 0:
                 continue
@@ -138,7 +138,7 @@ def gather_multiply(
 ) -> Tensor:
     """As the portable `gather_multiply`."""
     weight, residual = view.of(weight.float()), epilogue.residual
-    (groups, outputs, taps, inputs), count = weight.shape, len(table.neighbours)
+    (groups, outputs, _, inputs), count = weight.shape, len(table.neighbours)
     out = rows.new_empty(count, view.outputs, dtype=torch.float32)
     gain, offset = epilogue.folded(out)
     blocks, padded = groups * ceil_div(outputs, COLUMNS), round_up(min(outputs, COLUMNS), LANES)
@@ -146,10 +146,7 @@ def gather_multiply(
     job = _Job(
         tasks=ceil_div(count, band) * blocks,
         band=band,
-        table=table.by_tap,
-        table_step=table.by_tap.stride(0),
-        target_rows=count,
-        taps=taps,
+        **table_fields(table),
         mirror=mirror,
         groups=groups,
         inputs=inputs,

@@ -21,7 +21,7 @@ from voxtile.runtime.indexing import ceil_div, round_up
 from voxtile.sparse.conv import cpu_tiles as tiles
 from voxtile.sparse.conv.cpu_tiles import BAND, COLUMNS, TILE
 from voxtile.sparse.conv.operands import WeightView
-from voxtile.sparse.rulebook.cpu_pairs import list_pairs
+from voxtile.sparse.rulebook.cpu_pairs import list_pairs, table_fields, tap_entries
 from voxtile.sparse.rulebook.sites import Table
 
 DEPTH = 127  # pairs at a time. Panels that lay a power of two apart would share cache sets
@@ -88,7 +88,7 @@ def sum_taps(block: Longs) -> None:
             job.sum_starts[output] = min(output, height) * padded
         bottom = min((part + 1) * job.part, job.target_rows)
         for top in range(part * job.part, bottom, BAND):
-            band = after(job.table, tap * job.table_step + top), min(BAND, bottom - top)
+            band = tap_entries(job, tap, top), min(BAND, bottom - top)
             grad = after(job.grad, first_output)
             rows = after(job.rows, group * job.inputs + first_input)
             if job.rows_are_sources:
@@ -122,10 +122,7 @@ def weight_gradient(
     job = _Job(
         tasks=parts * groups * taps * ceil_div(outputs, COLUMNS) * ceil_div(inputs, COLUMNS),
         part=ceil_div(count, parts),
-        table=table.by_tap,
-        table_step=table.by_tap.stride(0),
-        target_rows=count,
-        taps=taps,
+        **table_fields(table),
         rows_are_sources=rows_are_sources,
         groups=groups,
         inputs=inputs,

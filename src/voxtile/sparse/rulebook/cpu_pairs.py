@@ -1,9 +1,24 @@
 """How compiled loops read a table: one tap of a band of rows at a time."""
 
+from typing import Any
+
 from numba import int64
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from voxtile.runtime.cpu_launch import Ints, Longs, helper
+from voxtile.runtime.cpu_launch import Ints, Longs, after, helper
+from voxtile.sparse.rulebook.sites import Table
+
+
+def table_fields(table: Table) -> dict[str, Any]:
+    """The fields of a job that describe its table."""
+    by_tap, (rows, taps) = table.by_tap, table.neighbours.shape
+    return {"table": by_tap, "table_step": by_tap.stride(0), "target_rows": rows, "taps": taps}
+
+
+@helper
+def tap_entries(job: Any, tap: int, top: int) -> Ints:
+    """One tap's entries in the job's table, from target row `top` on."""
+    return after(job.table, tap * job.table_step + top)
 
 
 @helper
