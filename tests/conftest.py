@@ -24,7 +24,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 KERNELS = ["gpu"] if HAS_GPU else ["interpreter"] * HAS_TRITON
-COMPILED_ON_A_CPU = "test_combine", "test_conv", "test_conv_edges", "test_pool"
+COMPILED_ON_A_CPU = "combine", "conv", "pool", "rulebook", "tensor", "voxelize"
 # The H100's tile choices, with few multiprocessors to keep the interpreter quick.
 INTERPRETED_CHIP = devices.Chip("sm_90", 232448, 4)
 
@@ -100,7 +100,7 @@ def _backend(name, monkeypatch):
 
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
-        is_compiled = metafunc.module.__name__ in COMPILED_ON_A_CPU
+        is_compiled = metafunc.module.__name__.removeprefix("test_").startswith(COMPILED_ON_A_CPU)
         names = ["cpu", *["no_numba"] * is_compiled, *KERNELS]
         metafunc.parametrize("backend", names, indirect=True)
 

@@ -12,6 +12,7 @@ import torch
 from oracle import TOLERANCE, random_coords
 from sparse_operators import NAMES, Operator
 
+from voxtile.runtime import cpu
 from voxtile.runtime import device as devices
 
 # Each combination is compiled, so there are few.
@@ -32,7 +33,10 @@ def check_call(seed, device, most_rows, dtypes):
     features = torch.randn(len(coords), channels).to(dtype)
     operator = Operator(name, channels, len(shape), choose.choice(WINDOWS)).to(device, dtype)
     found = operator.train_at(features.to(device), coords.to(device), shape, batch_size)
-    with mock.patch.object(devices, "kernel_chip", lambda _: None):
+    with (
+        mock.patch.object(devices, "kernel_chip", lambda _: None),
+        mock.patch.object(cpu, "has_cpu_kernels", lambda: False),
+    ):
         operator.to("cpu", torch.float64)
         expected = operator.train_at(features.double(), coords.clone(), shape, batch_size)
     # A bias before a norm has a gradient of pure rounding, so all gradients share one scale.

@@ -66,9 +66,7 @@ class Epilogue(NamedTuple):
 
         It works in place. On a CPU, fresh memory costs more in page faults than the arithmetic.
         """
-        top, gain, offset = 0, None, self.bias
-        if not self.only_biases:
-            gain, offset = self.folded(out)
+        top, (gain, offset) = 0, self.folded(out)
         for sums in bands:
             band = slice(top, top := top + len(sums))
             if gain is not None and offset is not None:
@@ -83,8 +81,10 @@ class Epilogue(NamedTuple):
     def overwrite(self, sums: Tensor) -> Tensor:
         return self.fill(sums, [sums])
 
-    def folded(self, out: Tensor) -> tuple[Tensor, Tensor]:
+    def folded(self, out: Tensor) -> tuple[Tensor | None, Tensor | None]:
         """What comes before the residual, as one factor and one term for each column."""
+        if self.only_biases:
+            return None, self.bias
         zeros = out.new_zeros(out.shape[1], dtype=widened(out.dtype))
         gain = Epilogue(scale=self.scale, variance=self.variance, eps=self.eps).apply(zeros + 1)
         return gain, self._replace(residual=None, relu=False).apply(zeros)

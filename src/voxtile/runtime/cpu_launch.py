@@ -4,8 +4,8 @@ A kernel's arguments are a named tuple, its job. Each thread calls the kernel on
 int64: two counters, the job's values, and what each further thread adds to them.
 """
 
-import ctypes
 import zlib
+from array import array
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -17,19 +17,22 @@ from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
-from torch import Tensor
 
 from voxtile.runtime.cpu import openmp_entry
 from voxtile.runtime.indexing import round_up
 
 # A job's fields are these, or `int`. They take a tensor, `Scratch` or None.
 Floats = Annotated[Any, types.CPointer(types.float32)]
+Doubles = Annotated[Any, types.CPointer(types.float64)]
+Bytes = Annotated[Any, types.CPointer(types.uint8)]
 Ints = Annotated[Any, types.CPointer(types.int32)]
 Longs = Annotated[Any, types.CPointer(types.int64)]
+Words = Annotated[Any, types.CPointer(types.uint64)]
 
 _TASKS, _THREADS, _VALUES = range(3)
 _CACHE_LINE = 64
 _LEAST_SHARED = 2**22  # multiplications that repay waking the other threads
+MOVE, SEARCH = 32, 256  # multiplications that take as long as one of these
 
 FEATURES: str = cpu_target.target_context.codegen().magic_tuple()[2]  # that Numba compiles for
 # Numba's cache notices edits to a kernel's own file alone, so a kernel's name stands for the rest.
@@ -47,6 +50,9 @@ class Scratch(NamedTuple):
 
     elements: int
     item_size: int = 4
+
+
+_NOT_TENSORS = {int, bool, type(None), Scratch}  # quicker to test for than Tensor is
 
 
 def _count_up(builder: Any, block: Any, counter: int) -> Any:
@@ -88,6 +94,14 @@ def after(_: Any, pointer: Any, elements: Any) -> Any:
 
 
 @intrinsic
+def copy_bytes(_: Any, target: Any, source: Any, count: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, values: Any) -> None:
+        cgutils.raw_memcpy(builder, *values, 1)
+
+    return types.void(target, source, types.intp), emit
+
+
+@intrinsic
 def is_given(_: Any, pointer: Any) -> Any:
     return types.boolean(pointer), lambda _, builder, __, v: cgutils.is_not_null(builder, v[0])
 
@@ -107,18 +121,18 @@ class CpuKernel:
         except Exception:  # the cache is damaged or has no folder. Any other fault comes again
             return numba.cfunc(signature, error_model="numpy")(self.function)
 
-    def launch(self, job: tuple[Any, ...], multiplications: int) -> None:
+    def launch(self, job: tuple[Any, ...], multiplications: int = 0) -> None:
         # OpenMP ends the threads that a smaller team leaves out, so it is all of them or one.
         threads = torch.get_num_threads() if multiplications >= _LEAST_SHARED else 1
-        values = [v.data_ptr() if isinstance(v, Tensor) else v or 0 for v in job]
+        values: list[Any] = [v or 0 if type(v) in _NOT_TENSORS else v.data_ptr() for v in job]
         starts, size = {}, 0
         for place, value in enumerate(values):
-            if isinstance(value, Scratch):
+            if type(value) is Scratch:
                 starts[place] = size
                 size += round_up(value.elements * value.item_size, _CACHE_LINE)
         scratch = torch.empty(threads, size, dtype=torch.uint8, device="cpu")
-        steps = [0] * len(values)
+        steps, address = [0] * len(values), scratch.data_ptr()
         for place, start in starts.items():
-            values[place], steps[place] = scratch.data_ptr() + start, size
-        block = (ctypes.c_int64 * (_VALUES + 2 * len(values)))(0, 0, *values, *steps)
-        openmp_entry()(self._compiled.address, block, threads, 0)
+            values[place], steps[place] = address + start, size
+        block = array("q", [0, 0, *values, *steps])
+        openmp_entry()(self._compiled.address, block.buffer_info()[0], threads, 0)

@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from voxtile.arguments import PerAxis, integers, per_axis
@@ -47,7 +48,7 @@ def key_strides(grid: Grid) -> list[int]:
     return [math.prod(grid[axis + 1 :]) for axis in range(len(grid))]
 
 
-def linear_keys(coords: Tensor, grid: Grid | Tensor) -> Tensor:
+def linear_keys(coords: Tensor, grid: Grid) -> Tensor:
     """Each row's place in the grid, counted with the last axis fastest."""
     keys = coords[:, 0].long()
     for axis in range(1, coords.shape[1]):
@@ -55,9 +56,14 @@ def linear_keys(coords: Tensor, grid: Grid | Tensor) -> Tensor:
     return keys
 
 
-def coords_of_keys(keys: Tensor, grid: Grid) -> Tensor:
-    columns = [keys // stride % size for stride, size in zip(key_strides(grid), grid, strict=True)]
-    return torch.stack(columns, dim=1).int()
+def key_digits[Keys: (Tensor, NDArray[Any])](keys: Keys, grid: Grid) -> list[Keys]:
+    """The keys' coordinates along each axis."""
+    digits: list[Keys] = []
+    for size in reversed(grid[1:]):
+        outer = keys // max(size, 1)
+        digits.append(keys - outer * size)
+        keys = outer
+    return [keys, *reversed(digits)]
 
 
 class Geometry(NamedTuple):
@@ -153,11 +159,17 @@ class TapRule:
     """
 
     geometry: Geometry
+    to_fine: bool
     divisor: tuple[int, ...]
     multiplier: tuple[int, ...]
     phases: tuple[tuple[int, ...], ...]
     shifts: tuple[tuple[int, ...], ...]
     fan_out: int  # the most taps that lead anywhere from one site
+
+    @property
+    def reverse(self) -> "TapRule":
+        """Each of its taps leads back."""
+        return tap_rule(self.geometry, not self.to_fine)
 
 
 @cache
@@ -174,4 +186,5 @@ def tap_rule(geometry: Geometry, to_fine: bool, /) -> TapRule:
         offsets = tuple(
             tuple(-(o // s) for o, s in zip(tap, stride, strict=True)) for tap in offsets
         )
-    return TapRule(geometry, divisor, multiplier, phases, offsets, max(Counter(phases).values()))
+    fan_out = max(Counter(phases).values())
+    return TapRule(geometry, to_fine, divisor, multiplier, phases, offsets, fan_out)

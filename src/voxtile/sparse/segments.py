@@ -8,6 +8,7 @@ from torch import Tensor
 
 from voxtile.dtypes import FLOATS, widened
 from voxtile.runtime import device
+from voxtile.runtime.cpu import suits_cpu_kernels
 
 Reduction = Literal["sum", "mean", "max"]
 
@@ -76,8 +77,10 @@ def reduce_rows(
     out = values.new_empty((offsets.shape[0] - 1) * parts, values.shape[1], dtype=dtype)
     if order.numel() == 0 or out.numel() == 0:
         return out.zero_()
-    if device.kernel_chip(values.device) is not None and values.dtype in FLOATS:
-        kernel = device.kernels("sparse.segment_kernel")
+    on_chip = device.kernel_chip(values.device) is not None
+    on_cpu = not on_chip and dtype != torch.float64 and suits_cpu_kernels(values, order, weights)
+    if (on_chip or on_cpu) and values.dtype in FLOATS:
+        kernel = device.kernels("sparse.segment_kernel" if on_chip else "sparse.cpu_segments")
         kernel.launch(values.contiguous(), order, offsets, weights, out, reduction, wide, parts)
         return out
     counts = offsets.diff()[:, None]

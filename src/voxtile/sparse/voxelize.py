@@ -12,7 +12,7 @@ from voxtile.runtime import device
 from voxtile.runtime.compiling import untraced
 from voxtile.sparse.checks import check_batch, check_samples
 from voxtile.sparse.geometry import checked_grid
-from voxtile.sparse.grouping import portable
+from voxtile.sparse.grouping import host
 from voxtile.sparse.lattice import (
     Bounds,
     Clouds,
@@ -92,7 +92,7 @@ def voxelize(
     sizes = voxel_sizes(voxel_size, cloud.shape[1])
     lattice = None if bounds is None else Lattice.within(bounds, sizes)
     on_chip = device.kernel_chip(cloud.device) is not None and cloud.dtype in FLOATS and len(cloud)
-    group = device.kernels("sparse.grouping.kernels").group if on_chip else portable.group
+    group = device.kernels("sparse.grouping.kernels").group if on_chip else host.group
     members, coords, origin, shape, used = group(cloud.detach(), samples, sizes, lattice)
 
     batch_size = used.stop if batch_size is None else batch_size

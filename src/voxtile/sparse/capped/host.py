@@ -1,65 +1,15 @@
-"""Capped voxelization in NumPy, whose sort and indexing are several times faster than PyTorch's.
-
-Fresh memory is half of the cost, so arrays are narrow, reused, and freed step by step.
-"""
-
-import math
-from typing import Any
+"""Capped voxelization in NumPy."""
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from voxtile.dtypes import widened
 from voxtile.sparse.capped.bins import SAMPLE, Binning, Bins, checked_seats
-from voxtile.sparse.lattice import Lattice
-
-Indices = NDArray[Any]
-
-
-def _keys(positions: NDArray[Any], lattice: Lattice) -> tuple[Indices, Indices]:
-    """The keys of the cells of the points inside the grid, and those points."""
-    count, real = len(positions), positions.dtype.type
-    keys, inside = np.zeros(count, np.int64), np.ones(count, bool)
-    quotients, cells = np.empty(count, real), np.empty(count, np.int32)
-    with np.errstate(invalid="ignore", over="ignore"):
-        for column, low, size, extent in zip(positions.T, *lattice, strict=True):
-            np.subtract(column, real(low), out=quotients)
-            quotients /= real(size)
-            np.copyto(cells, quotients, "unsafe")
-            inside &= (quotients >= 0) & (quotients < 2.0**31) & (cells < extent)
-            keys *= extent
-            keys += cells
-    points = np.flatnonzero(inside)
-    return keys.take(points), points
+from voxtile.sparse.geometry import key_digits
+from voxtile.sparse.host_cells import Array, cell_runs, position_columns, run_values, stably_sorted
 
 
-def _sorted(keys: Indices, key_limit: int, values: Indices, limit: int) -> tuple[Indices, Indices]:
-    """int64 keys and their ascending values, stably sorted by key. Both may be overwritten."""
-    bits = limit.bit_length()
-    if key_limit << bits > 2**63:
-        order = np.argsort(keys, kind="stable")
-        return keys[order], values[order]
-    keys <<= bits
-    keys |= values
-    keys.sort()
-    np.bitwise_and(keys, (1 << bits) - 1, out=values, casting="unsafe")
-    keys >>= bits
-    return keys, values
-
-
-def _runs(positions: NDArray[Any], lattice: Lattice) -> tuple[Indices, Indices, Indices]:
-    """The points inside the grid in runs of one cell, each run's start, and its key."""
-    keys, points = _keys(positions, lattice)
-    keys, points = _sorted(keys, math.prod(lattice.shape), points, len(positions))
-    is_start = np.ones(len(keys), bool)
-    np.not_equal(keys[1:], keys[:-1], out=is_start[1:])
-    starts = np.flatnonzero(is_start)
-    return points, starts, keys.take(starts)
-
-
-def _spans(starts: Indices, lengths: Indices, steps: Indices) -> Indices:
+def _spans(starts: Array, lengths: Array, steps: Array) -> Array:
     """The ranges that have these starts and lengths, end to end. `steps` counts up to their sum."""
     spans = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
     spans += steps
@@ -67,16 +17,15 @@ def _spans(starts: Indices, lengths: Indices, steps: Indices) -> Indices:
 
 
 def bin_points(cloud: Tensor, binning: Binning, sample: int, with_places: bool) -> Bins:
-    lattice, max_voxels, max_points, columns = binning
+    lattice, max_voxels, max_points, _ = binning
     points, (count, width) = cloud.cpu(), cloud.shape
-    positions = points[:, : len(lattice.shape)].to(widened(points.dtype)).numpy()
-    order, starts, keys = _runs(positions, lattice)
+    order, starts, keys = cell_runs(position_columns(points, len(lattice.shape)), lattice)
     lengths, numbers = np.diff(starts, append=len(order)), np.arange(len(starts))
-    _, runs = _sorted(order.take(starts).astype(np.int64), count, numbers.copy(), len(starts))
+    _, runs = stably_sorted(order.take(starts).astype(np.int64), count, numbers.copy(), len(starts))
     runs, numbers = runs[:max_voxels], numbers[:max_voxels]
-    voxel_of_run, rows = np.full(len(starts), -1, np.int32), np.full(count, -1)
+    voxel_of_run = np.full(len(starts), -1, np.int32)
     voxel_of_run[runs] = numbers
-    rows[order] = np.repeat(voxel_of_run, lengths)
+    rows = run_values(voxel_of_run, order, lengths, count)
 
     counts = lengths.take(runs).clip(max=max_points)
     steps = np.arange(counts.sum(), dtype=np.int32)
@@ -91,27 +40,22 @@ def bin_points(cloud: Tensor, binning: Binning, sample: int, with_places: bool) 
     if with_places:
         places[members] = seats
 
-    def tensor(array: NDArray[Any]) -> Tensor:
+    def tensor(array: Array) -> Tensor:
         return torch.from_numpy(array).to(cloud.device)
 
     binned = tensor(padded.view(np.uint8)).view(cloud.dtype) if len(runs) else cloud.new_empty(0)
     return Bins(
         binned.view(len(runs), max_points, width),
-        tensor(_coords(keys.take(runs), lattice.shape, columns, sample)),
+        tensor(coords_of_cells(keys.take(runs), binning, sample)),
         tensor(counts.astype(np.int32)),
         tensor(rows),
         tensor(places) if with_places else None,
     )
 
 
-def _coords(
-    keys: Indices, shape: tuple[int, ...], columns: tuple[int, ...], sample: int
-) -> Indices:
-    coords = np.empty((len(keys), len(columns)), np.int32)
-    if SAMPLE in columns:
-        coords[:, columns.index(SAMPLE)] = sample
-    for axis in reversed(range(len(shape))):
-        outer = keys // max(shape[axis], 1)
-        coords[:, columns.index(axis)] = keys - outer * shape[axis]
-        keys = outer
+def coords_of_cells(keys: Array, binning: Binning, sample: int) -> Array:
+    digits = key_digits(keys, binning.lattice.shape)
+    coords = np.empty((len(keys), len(binning.columns)), np.int32)
+    for column, axis in enumerate(binning.columns):
+        coords[:, column] = sample if axis == SAMPLE else digits[axis]
     return coords

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from voxtile.arguments import integers
 from voxtile.dtypes import widened
 from voxtile.runtime import device
 from voxtile.runtime.compiling import untraced
+from voxtile.runtime.cpu import suits_cpu_kernels
 from voxtile.sparse.capped import host
 from voxtile.sparse.capped.bins import SAMPLE, Binning, Bins
 from voxtile.sparse.checks import check_floats
@@ -91,8 +93,11 @@ def checked_binning(
 
 def bin_points(cloud: Tensor, binning: Binning, sample: int = 0) -> Bins:
     check_floats("points", cloud)
-    on_chip = device.kernel_chip(cloud.device) is not None
-    path = device.kernels("sparse.capped.kernels") if on_chip else host
+    path: ModuleType = host
+    if device.kernel_chip(cloud.device) is not None:
+        path = device.kernels("sparse.capped.kernels")
+    elif suits_cpu_kernels(cloud):
+        path = device.kernels("sparse.capped.cpu_kernels")
     tracked = cloud.requires_grad and torch.is_grad_enabled()
     made: Bins = path.bin_points(cloud.detach(), binning, sample, tracked)
     return made._replace(points=_Seated.apply(cloud, made)) if tracked else made

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from voxtile.epilogue import Epilogue
 from voxtile.runtime.cpu_launch import (
+    MOVE,
     CpuKernel,
     Floats,
     Ints,
@@ -20,6 +21,7 @@ from voxtile.runtime.cpu_launch import (
     own_job,
 )
 from voxtile.sparse.channelwise.reduction import Terms
+from voxtile.sparse.cpu_segments import larger
 from voxtile.sparse.rulebook.cpu_pairs import list_pairs, table_fields, tap_entries
 from voxtile.sparse.rulebook.sites import Table
 from voxtile.sparse.segments import Reduction
@@ -53,7 +55,7 @@ def _take_pair(job: _Job, tap: int, source: int, target: int, is_first: bool) ->
     if job.reduction == MAX:
         for c in range(channels):
             value, best = values[c], out[c]
-            out[c] = value if is_first | (value > best) | (value != value) else best
+            out[c] = value if is_first else larger(value, best)
     elif is_given(job.of_targets):
         of_target = after(job.of_targets, target * channels)
         for c in range(channels):
@@ -113,5 +115,5 @@ def launch(
         sources=Scratch(BAND, 8),
         targets=Scratch(BAND, 8),
     )
-    reduce_bands.launch(job, 32 * out.numel())  # a value moved costs about 32 products
+    reduce_bands.launch(job, MOVE * out.numel())
     return epilogue.overwrite(out).to(rows.dtype)

@@ -92,7 +92,11 @@ def _finish(job: _Job, top: int, height: int, left: int, width: int) -> None:
         sums = after(job.sums, row * tiles.whole_lanes(width))
         at = (top + row) * job.groups * job.outputs + left
         for column in range(width):
-            value = sums[column] * job.gain[left + column] + job.offset[left + column]
+            value = sums[column]
+            if is_given(job.gain):
+                value *= job.gain[left + column]
+            if is_given(job.offset):
+                value += job.offset[left + column]
             if is_given(job.residual):
                 value += job.residual[at + column]
             job.out[at + column] = float32(0) if job.relu and value < 0 else value
@@ -158,8 +162,8 @@ def gather_multiply(
         tap_step=weight.stride(2),
         input_step=weight.stride(3),
         out=out,
-        gain=gain.float(),
-        offset=offset.float(),
+        gain=gain if gain is None else gain.float(),
+        offset=offset if offset is None else offset.float().contiguous(),
         residual=None if residual is None else residual.float().contiguous(),
         relu=epilogue.relu,
         sums=Scratch((band + 1) * padded),

@@ -1,1 +1,1 @@
-"""Points sorted into voxels, for `voxelize`: in PyTorch, and in kernels."""
+"""Points sorted into voxels, for `voxelize`: in NumPy, and in kernels."""

@@ -13,7 +13,7 @@ from voxtile.runtime.launch import Kernel
 from voxtile.sparse import cells
 from voxtile.sparse.cells import CELLS, FIELDS, LOW, SIZE
 from voxtile.sparse.geometry import MAX_AXES, MAX_CELLS
-from voxtile.sparse.grouping.portable import Groups
+from voxtile.sparse.grouping.host import Groups
 from voxtile.sparse.lattice import Lattice
 from voxtile.sparse.scanning import count_before
 from voxtile.sparse.segments import Segments
@@ -127,7 +127,7 @@ def list_runs(
 def group(
     cloud: Tensor, samples: Tensor | None, sizes: tuple[float, ...], lattice: Lattice | None
 ) -> Groups:
-    """As the portable `group`, for one point or more."""
+    """As the host's `group`, for one point or more."""
     cloud, (count, width), axes = cloud.contiguous(), cloud.shape, len(sizes)
     programs, constants = ceil_div(count, POINTS.value), {"AXES": axes, "WIDTH": width}
     unmeasured = Lattice((math.inf,) * axes, sizes, (-math.inf,) * axes)  # type: ignore[arg-type]

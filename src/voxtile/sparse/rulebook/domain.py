@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from voxtile.runtime import device
+from voxtile.runtime.cpu import suits_cpu_kernels
 from voxtile.sparse.geometry import MAX_SITES, Geometry, Grid, tap_rule, within_limits
 from voxtile.sparse.rulebook.book import Rulebook, SubmanifoldRulebook
 from voxtile.sparse.rulebook.portable import SortedSites
@@ -18,9 +19,13 @@ _BY_COORDS: "WeakValueDictionary[int, Domain]" = WeakValueDictionary()
 
 def _sites(coords: Tensor, grid: Grid) -> Sites:
     chip = device.kernel_chip(coords.device)
-    if chip is None:
-        return SortedSites(coords, grid)
-    sites: Sites = device.kernels("sparse.rulebook.on_device").DeviceSites(coords, grid, chip)
+    sites: Sites
+    if chip is not None:
+        sites = device.kernels("sparse.rulebook.on_device").DeviceSites(coords, grid, chip)
+    elif suits_cpu_kernels(coords):
+        sites = device.kernels("sparse.rulebook.cpu_sites").HashedSites(coords, grid)
+    else:
+        sites = SortedSites(coords, grid)
     return sites
 
 
@@ -114,7 +119,9 @@ class Domain:
 
     def around(self, coords: Tensor, geometry: Geometry) -> Table:
         """The rows in the windows at int32 `coords`, which may repeat and lie outside the grid."""
-        return self.on_stream().table(_sites(coords, self.sites.grid), tap_rule(geometry, True))
+        corners = _sites(coords, self.sites.grid)
+        corners.has_duplicates = True  # so nothing is looked up among them
+        return self.on_stream().table(corners, tap_rule(geometry, True))
 
     def submanifold(self, geometry: Geometry) -> "Step":
         key = sites, _ = self.on_stream(), geometry

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Iterator
 from functools import cache, cached_property
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from voxtile.sparse.geometry import (
     MAX_CELLS,
     Grid,
     TapRule,
-    coords_of_keys,
+    key_digits,
     key_strides,
     linear_keys,
 )
@@ -98,18 +98,17 @@ class SortedSites(Sites):
             pairs.append(torch.stack([taps, rows + band.start, reached]))
         taps, rows, reached = torch.cat(pairs, dim=1)
         keys, far_rows = torch.unique(reached, return_inverse=True)
-        far = SortedSites(coords_of_keys(keys, grid), grid)
+        far = SortedSites(torch.stack(key_digits(keys, grid), dim=1).int(), grid)
         if not self.has_duplicates:
             far._origin = _Origin(weakref.ref(self), rule, taps.short(), rows.int(), far_rows.int())
         return far
 
-    def _known_pairs(self, targets: "SortedSites", rule: TapRule) -> tuple[Tensor, ...] | None:
+    def _known_pairs(self, targets: Sites, rule: TapRule) -> tuple[Tensor, ...] | None:
         """Taps, rows of `targets` and own rows, if one set was reached from the other this way."""
-        own, other = self._origin, targets._origin
+        own, other = self._origin, targets._origin if isinstance(targets, SortedSites) else None
         if own and own.near() is targets and own.rule is rule:
             return own.taps, own.near_rows, own.far_rows
-        is_back = other and other.rule is not rule and other.rule.geometry == rule.geometry
-        if other and is_back and other.near() is self:
+        if other and other.near() is self and other.rule is rule.reverse:
             return other.taps, other.far_rows, other.near_rows
         return None
 
@@ -131,7 +130,7 @@ class SortedSites(Sites):
             is_paired = found.view(lines, -1) & leads[:lines, tap]
             out[:, tap] = (rows.index_select(0, place).view(lines, -1) + 1) * is_paired - 1
 
-    def table(self, targets: Self, rule: TapRule, identity_tap: int | None = None) -> Table:
+    def table(self, targets: Sites, rule: TapRule, identity_tap: int | None = None) -> Table:
         count, width = targets.rows, rule.geometry.kernel[-1]
         if pairs := self._known_pairs(targets, rule):
             taps, own, sources = pairs
