@@ -76,6 +76,8 @@ def sparse_cases(path, scale, place, compiled):
         if kind == "dense":  # its cost is the grid's
             continue
         operator = Operator(name, CHANNELS)
+        if name == "native add":  # the same work as its peer's
+            operator.layer.function = lambda x: vt.sparse_add(x, x)
         ours = steps(operator)
         peer = "copy", lambda ours=ours: copies(features, ours[0]())
         if place["device"] == "cuda" and f"spconv {kind}" in NAMES:

@@ -167,6 +167,7 @@ def exercise_channelwise(rows):
         vt.sparse_max_pool(x, 2).features,
         vt.sparse_avg_pool(x, 3).features,
         vt.global_pool(x, "max"),
+        vt.global_pool(x),
         vt.sample_voxels(x, positions.detach()),
     ):
         out.backward(out.detach())

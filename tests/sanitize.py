@@ -18,6 +18,18 @@ def train(function, *tensors):
     out.backward(out.detach())
 
 
+def into_zeros(product):
+    """The checker misses cuBLAS's bulk stores, and would take their results as never written."""
+
+    def call(*operands, **options):
+        out = product(*operands, **options)
+        return (
+            out if out.requires_grad else product(*operands, **options, out=torch.zeros_like(out))
+        )
+
+    return call
+
+
 def exercise_sparse(device, dtype, rows, channels):
     shape = 5, 7, 11
     for name in NAMES:
@@ -58,6 +70,8 @@ if __name__ == "__main__":
     patches = MonkeyPatch()
     prefer_kernels(patches)
     patches.setattr("voxtile.capturing.cuda.Graph", Rerun)  # a graph needs the caching allocator
+    for name in "mm", "addmm", "matmul":
+        patches.setattr(torch, name, into_zeros(getattr(torch, name)))
     torch.manual_seed(0)
     for dtype, rows, channels in (
         (torch.float16, 129, 18),

@@ -124,7 +124,22 @@ def test_global_pool(backend, reduction, dtype, is_grouped):
     samples = [twin[coords[:, 0] == sample] for sample in range(5)]
     values = torch.stack([reduced(s, reduction) if len(s) else s.sum(0) for s in samples])
     check(out, features, values, twin, dtype)
-    backend.assert_ran("reduce_segments")
+    backend.assert_ran("reduce_segments", "join_parts", "spread_shares")
+
+
+@pytest.mark.parametrize("width", [1, 21])
+def test_global_max_shares_its_gradient_among_ties_and_nans(backend, width):
+    """A sample has more parts than one tile joins."""
+    x = random_tensor(4200, (70, 70), width, backend.device)
+    features = x.features.round().clamp(max=1)
+    features[[7, 4199], 0] = torch.nan
+    out = vt.global_pool(x.with_features(features.requires_grad_()), "max")
+    out.backward(torch.full_like(out, 6))
+    tied = (features == 1).cpu()
+    tied[:, 0] = features[:, 0].isnan().cpu()
+    assert out[0, 0].isnan() and out[0, 1:].tolist() == [1] * (width - 1)
+    assert torch.equal(features.grad.cpu(), tied * (torch.tensor(6.0) / tied.sum(0)))
+    backend.assert_ran("reduce_segments", "join_parts", "spread_shares")
 
 
 def test_global_mean_of_many_halves(device):

@@ -117,6 +117,17 @@ def test_list_of_clouds(backend):
     assert rows.tolist() == [0, 1, 2]
 
 
+@pytest.mark.parametrize(
+    ("reduce", "expected"), [("mean", [2, 2, 0, 2, 5]), ("max", [3, 0, 0, 3, 5])]
+)
+def test_gradient_of_each_point(backend, reduce, expected):
+    points = line([0.75, 0.25, 9, 0.75, 2.5], backend.device).requires_grad_()
+    features = vt.voxelize(points, 1, (0, 4), reduce=reduce).tensor.features
+    features.backward(line([6, 5], backend.device))
+    assert points.grad[:, 0].tolist() == expected
+    backend.assert_ran("spread_shares")
+
+
 @pytest.mark.parametrize("reduce", ["mean", "max"])
 def test_gradients_there_and_back(device, reduce):
     points = torch.rand(12, 2, device=device) * 3

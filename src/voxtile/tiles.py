@@ -75,6 +75,12 @@ def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def ties(value: tl.tensor, largest: tl.tensor) -> tl.tensor:
+    """Where a value is the maximum. NaN ties with itself."""
+    return (value == largest) | ((value != value) & (largest != largest))
+
+
+@triton.jit
 def relu(values: tl.tensor) -> tl.tensor:
     """max(values, 0) that keeps NaN."""
     if values.dtype == tl.float32:  # one instruction, which counts between two products

@@ -16,6 +16,9 @@ from voxtile.runtime.operator import is_plain, is_watched
 Activation = Literal["relu"] | None
 # With fewer multiplications, no route is worth the host time that it takes to find one.
 LEAST_WORK = 2**22
+# A backward pass in Python costs the host about 300 us on an H100. PyTorch's three products take
+# less up to this many times that work, if their tensors also have few elements.
+TRAINING_FACTOR, FEW_ELEMENTS = 256, 2**24
 
 
 def _folds(a: Tensor, weights: Sequence[Tensor], addends: Sequence[Tensor | None]) -> bool:
@@ -36,7 +39,12 @@ def _is_left_to_pytorch(
         return True
     if sparse or a.dtype == torch.int8:
         return False
-    if max(a.numel() * b.shape[-1], a.shape[-2] * b.numel()) < LEAST_WORK:
+    work = max(a.numel() * b.shape[-1], a.shape[-2] * b.numel())
+    if work < LEAST_WORK:
+        return True
+    is_short = work < TRAINING_FACTOR * LEAST_WORK
+    trains = is_short and torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
+    if trains and a.numel() + b.numel() + work // max(a.shape[-1], 1) < FEW_ELEMENTS:
         return True
     misaligned = a.itemsize == 2 and (a.shape[-1] | b.shape[-1]) % 8  # then gradients may gain
     if misaligned or not all(t is None or is_plain(t) for t in (a, b, bias)):

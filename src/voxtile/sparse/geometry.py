@@ -92,7 +92,7 @@ class Geometry(NamedTuple):
     @staticmethod
     def centred(ndim: int, kernel_size: PerAxis, dilation: PerAxis) -> "Geometry":
         """The geometry of a submanifold convolution."""
-        if type(kernel_size) is tuple and type(dilation) in (int, tuple):
+        if type(kernel_size) in (int, tuple) and type(dilation) in (int, tuple):
             return _remembered_centred(ndim, kernel_size, dilation)
         return _centred(ndim, kernel_size, dilation)
 

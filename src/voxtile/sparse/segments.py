@@ -1,5 +1,6 @@
 """Repeatable reductions over groups of rows."""
 
+from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -9,8 +10,18 @@ from torch import Tensor
 from voxtile.dtypes import FLOATS, widened
 from voxtile.runtime import device
 from voxtile.runtime.cpu import suits_cpu_kernels
+from voxtile.runtime.operator import is_plain, is_watched
 
 Reduction = Literal["sum", "mean", "max"]
+
+
+def _kernels() -> ModuleType:
+    return device.kernels("sparse.segment_kernel")
+
+
+def _on_chip(values: Tensor) -> bool:
+    has_chip = device.kernel_chip(values.device) is not None
+    return has_chip and values.dtype in FLOATS and values.numel() > 0
 
 
 class Segments(NamedTuple):
@@ -47,6 +58,9 @@ class Segments(NamedTuple):
             return reduce_rows(values, self.order, self.offsets, reduction, wide, values.dtype)
         inner: Reduction = "max" if reduction == "max" else "sum"
         partial = reduce_rows(values, self.order, self.offsets, inner, wide, wide, parts=parts)
+        if _on_chip(partial):
+            joined: Tensor = _kernels().joined(partial, self.offsets, reduction, values.dtype)
+            return joined
         partial = partial.view(self.offsets.shape[0] - 1, parts, values.shape[1])
         total = partial.amax(1) if reduction == "max" else partial.sum(1)
         if reduction == "mean":
@@ -77,10 +91,9 @@ def reduce_rows(
     out = values.new_empty((offsets.shape[0] - 1) * parts, values.shape[1], dtype=dtype)
     if order.numel() == 0 or out.numel() == 0:
         return out.zero_()
-    on_chip = device.kernel_chip(values.device) is not None
-    on_cpu = not on_chip and dtype != torch.float64 and suits_cpu_kernels(values, order, weights)
-    if (on_chip or on_cpu) and values.dtype in FLOATS:
-        kernel = device.kernels("sparse.segment_kernel" if on_chip else "sparse.cpu_segments")
+    on_chip, is_narrow = _on_chip(values), values.dtype in FLOATS and dtype != torch.float64
+    if on_chip or (is_narrow and suits_cpu_kernels(values, order, weights)):
+        kernel = _kernels() if on_chip else device.kernels("sparse.cpu_segments")
         kernel.launch(values.contiguous(), order, offsets, weights, out, reduction, wide, parts)
         return out
     counts = offsets.diff()[:, None]
@@ -129,6 +142,9 @@ class _Reduce(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         segments, wide = ctx.segments, widened(grad.dtype)
+        if _on_chip(grad) and is_plain(grad) and not (torch.is_grad_enabled() or is_watched()):
+            how = segments, ctx.reduction, ctx.how[-1], ctx.saved_tensors
+            return _kernels().gradient(grad, *how), *[None] * 4
         if ctx.reduction == "max":
             values, out = ctx.saved_tensors
             tied = ties(values, segments.spread(out, 0))

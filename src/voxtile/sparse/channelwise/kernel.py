@@ -72,7 +72,7 @@ def reduce_neighbours(
                     value *= tl.load(by_pair + row * TAPS + tap, source >= 0, other=0)
                 if of_targets is not None:
                     rival = tl.load(of_sources + offsets, live).to(tl.float32)
-                    value = tl.where((own == rival) | ((own != own) & (rival != rival)), value, 0)
+                    value = tl.where(tiles.ties(own, rival), value, 0)
                 total = tiles.maximum(total, value) if REDUCTION == "max" else total + value
     if REDUCTION == "max":
         total = tl.where(count > 0, total, 0)
