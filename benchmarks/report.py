@@ -16,7 +16,8 @@ def run_parts(description, targets, parts, takes_scenes=False):
         parser.add_argument("scenes", help="the file that scenes.py wrote")
     parser.add_argument("parts", nargs="*", help="by default, all")
     arguments = parser.parse_args()
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}. Targets: {targets}")
+    chip = torch.cuda.get_device_name() if torch.cuda.is_available() else "No GPU"
+    print(f"{chip}, PyTorch {torch.__version__}. Targets: {targets}")
     for name in arguments.parts or by_name:
         print(f"\n{name}")
         by_name[name](*[arguments.scenes] if takes_scenes else [])

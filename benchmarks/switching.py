@@ -121,13 +121,13 @@ def voxelizers(path):
     for scan, *settings in VOXELIZERS:
         points = torch.from_numpy(np.load(path)[f"{scan} points"])
         cells, results = [], []
-        for device in map(torch.device, ("cuda", "cpu")):
+        for device in map(torch.device, [*["cuda"] * torch.cuda.is_available(), "cpu"]):
             steps = [partial(m.PointToVoxel(*settings, device), points.to(device)) for m in modules]
             results += [steps[1](), steps[0]()]
             a, b = latencies(steps, 20)
             cells.append(f"{a:.0f} / {b:.0f} | {a / b:.2f}x")
-        on_gpu, _, on_cpu, expected = results  # on a GPU, spconv's order depends on timing
-        for found in on_gpu, on_cpu:
+        expected = results[-1]  # on a GPU, spconv's order depends on timing
+        for found in results[::2]:
             if not all(torch.equal(a.cpu(), b) for a, b in zip(found, expected, strict=True)):
                 raise RuntimeError(f"{settings} differs from spconv")
         row(scan, settings[0], *settings[3:], *cells)

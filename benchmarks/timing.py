@@ -110,13 +110,14 @@ def copy_time(moved_bytes):
 def latencies(steps, repeats=40):
     """Median microseconds from each step's call until the device is idle. The steps take turns."""
     seconds = [[] for _ in steps]
+    synchronize = (torch.cuda if torch.cuda.is_available() else torch.cpu).synchronize
     for _ in range(5):
         for times, step in zip(seconds, steps, strict=True):
             step()
             for _ in range(repeats // 5):
-                torch.cuda.synchronize()
+                synchronize()
                 start = time.perf_counter()
                 step()
-                torch.cuda.synchronize()
+                synchronize()
                 times.append(time.perf_counter() - start)
     return [1e6 * statistics.median(times) for times in seconds]
