@@ -67,7 +67,7 @@ def sparse_cases(path, scale, place, compiled):
     features = torch.randn(len(coords), CHANNELS, **place).requires_grad_()
 
     def steps(operator, run=None):
-        run, tensor = run or operator.to(**place), operator.tensor
+        run, tensor = operator.to(**place) if run is None else run, operator.tensor
         fresh = lambda: run(tensor(features, coords.detach(), *grid))  # noqa: E731
         return passes(fresh, features, *operator.parameters())
 

@@ -11,6 +11,7 @@ from sparse_operators import NAMES, Operator
 from test_capture import Rerun, scan
 
 import voxtile as vt
+from voxtile.sparse.conv import gather_kernel
 
 
 def train(function, *tensors):
@@ -26,6 +27,18 @@ def into_zeros(product):
         return (
             out if out.requires_grad else product(*operands, **options, out=torch.zeros_like(out))
         )
+
+    return call
+
+
+def with_spare_rows_written(gather):
+    """A captured layer skips the rows past the count. Row-wise operators still read them."""
+
+    def call(rows, table, *rest):
+        out = gather(rows, table, *rest)
+        if table.is_fixed:
+            out[int(table.row_count[0]) :] = 0
+        return out
 
     return call
 
@@ -72,6 +85,8 @@ if __name__ == "__main__":
     patches.setattr("voxtile.capturing.cuda.Graph", Rerun)  # a graph needs the caching allocator
     for name in "mm", "addmm", "matmul":
         patches.setattr(torch, name, into_zeros(getattr(torch, name)))
+    gather = with_spare_rows_written(gather_kernel.gather_multiply)
+    patches.setattr(gather_kernel, "gather_multiply", gather)
     torch.manual_seed(0)
     for dtype, rows, channels in (
         (torch.float16, 129, 18),
