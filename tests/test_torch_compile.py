@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from sparse_operators import Operator
 from spconv_networks import networks
 from test_capture import SMALL, parts, scan
 from test_fusion import randomised
@@ -76,6 +77,12 @@ def test_every_operator_is_in_the_graph(device, training):
     backend = "inductor" if device.type == "cuda" else "aot_eager"
     graphs = check(Everything().to(device), inputs, backend, training, fullgraph=True)
     assert graphs == [1, 2, 2]
+
+
+def test_an_inverse_layer_returns_to_the_graphs_input(device):
+    layer = Operator("native inverse", 4).to(device)
+    inputs = [(scan(*each, device),) for each in SCANS[:3]]
+    assert check(layer, inputs, "aot_eager", True, fullgraph=True) == [1, 2, 2]
 
 
 def test_every_operator_trains_on_kernels(kernels):

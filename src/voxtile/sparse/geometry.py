@@ -121,7 +121,8 @@ def far_grid(geometry: Geometry, grid: Grid, extra: Sequence[int] | None) -> Gri
         sizes = [(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, _, k, s, p, d in axes]
     else:
         sizes = [(n - 1) * s - 2 * p + d * (k - 1) + 1 + e for n, e, k, s, p, d in axes]
-    return grid[0], *(torch.sym_max(size, 0) for size in sizes)
+    # PyTorch 2.11's compiler refuses `sym_max` of constants. It follows `max`, and sees only ints.
+    return grid[0], *((max if isinstance(n, int) else torch.sym_max)(n, 0) for n in sizes)
 
 
 _remembered_far_grid = remembered(far_grid)
