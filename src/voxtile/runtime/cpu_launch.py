@@ -17,6 +17,7 @@ from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
+from torch import Tensor
 
 from voxtile.runtime.cpu import openmp_entry
 from voxtile.runtime.indexing import round_up
@@ -50,9 +51,6 @@ class Scratch(NamedTuple):
 
     elements: int
     item_size: int = 4
-
-
-_NOT_TENSORS = {int, bool, type(None), Scratch}  # quicker to test for than Tensor is
 
 
 def _count_up(builder: Any, block: Any, counter: int) -> Any:
@@ -124,10 +122,10 @@ class CpuKernel:
     def launch(self, job: tuple[Any, ...], multiplications: int = 0) -> None:
         # OpenMP ends the threads that a smaller team leaves out, so it is all of them or one.
         threads = torch.get_num_threads() if multiplications >= _LEAST_SHARED else 1
-        values: list[Any] = [v or 0 if type(v) in _NOT_TENSORS else v.data_ptr() for v in job]
+        values = [v.data_ptr() if isinstance(v, Tensor) else v or 0 for v in job]
         starts, size = {}, 0
         for place, value in enumerate(values):
-            if type(value) is Scratch:
+            if isinstance(value, Scratch):
                 starts[place] = size
                 size += round_up(value.elements * value.item_size, _CACHE_LINE)
         scratch = torch.empty(threads, size, dtype=torch.uint8, device="cpu")
