@@ -178,7 +178,7 @@ def exercise_channelwise(rows):
 
 
 def exercise_dense(frames, side):
-    """Video in both layouts, short rows and a small matrix; then ReLU on three kinds of view."""
+    """Video in both layouts, short rows and a small matrix; then ReLU on views with gaps."""
     modes = "circular", "reflect", "replicate"
     video = torch.empty(1, 64, frames, side, side + 1, dtype=torch.float16)
     last = video.contiguous(memory_format=torch.channels_last_3d)
@@ -188,10 +188,10 @@ def exercise_dense(frames, side):
     for dtype in torch.bool, torch.bfloat16, torch.complex64:
         vt.pad(torch.zeros(frames, 3).to(dtype), (1, 1), value=torch.ones(()).to(dtype))
     vt.pad(torch.empty(3, dtype=torch.uint8), (0, 2**30 + side))
-    for x in video, last[:, 8:], video[..., 1:]:
+    for x in last[:, 8:], video[..., 1:]:
         out = vt.relu(x)
         out.backward(out.detach())
-    vt.relu(torch.zeros(frames, dtype=torch.uint8))
+    vt.relu(torch.zeros(frames, dtype=torch.uint8)[::2])
 
 
 def exercise_products(rows):

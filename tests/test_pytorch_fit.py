@@ -18,10 +18,11 @@ def test_opinfo_samples(backend, variant):
     cases = samples(f"nn.functional.{name}", "" if relu else variant, backend.device)
     assert cases
     for case in cases:
-        out, expected = (f(case.input, *case.args, **case.kwargs) for f in (ours, theirs))
+        x = torch.stack([case.input] * 2, -1)[..., 0] if relu else case.input  # with gaps
+        out, expected = (f(x, *case.args, **case.kwargs) for f in (ours, theirs))
         assert same_bits(out, expected)
         grad = small_integers(out.shape, out.dtype, out.device)
-        assert torch.equal(*(torch.autograd.grad(y, case.input, grad)[0] for y in (out, expected)))
+        assert torch.equal(*(torch.autograd.grad(y, x, grad)[0] for y in (out, expected)))
     backend.assert_ran("relu_tiles" if relu else "pad_tiles")
 
 

@@ -14,6 +14,14 @@ def by_numpy(x):
     return torch.from_numpy(np.maximum(x.detach().cpu().double().numpy(), 0)).to(x.dtype)
 
 
+def assert_kernel_ran_on_gaps(backend, x):
+    """Dense memory, in any order, is PyTorch's."""
+    if torch.empty_like(x).stride() == x.stride():
+        assert not backend.launches
+    else:
+        backend.assert_ran("relu_tiles")
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("shape", [(4099,), (3, 5, 7), (2, 16, 3, 48)], ids=str)
 def test_values_and_gradient_on_any_strides(backend, shape, layout):
@@ -25,7 +33,7 @@ def test_values_and_gradient_on_any_strides(backend, shape, layout):
     for upstream in grad, relaid(grad, layout), grad[:1].expand(shape):
         (ours,) = torch.autograd.grad(out, x, upstream, retain_graph=True)
         assert torch.equal(ours, upstream * (values > 0))
-    backend.assert_ran("relu_tiles")
+    assert_kernel_ran_on_gaps(backend, x)
 
 
 @pytest.mark.parametrize(
@@ -38,35 +46,39 @@ def test_in_place_touches_only_its_view(backend, view):
     x, version = whole[view], whole._version
     assert vt.relu_(x) is x
     assert torch.equal(whole, expected) and whole._version > version
-    backend.assert_ran("relu_tiles")
+    assert_kernel_ran_on_gaps(backend, x)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("relu", [vt.nn.ReLU(), vt.nn.ReLU(inplace=True)], ids=str)
-def test_special_values(backend, dtype, relu):
+@pytest.mark.parametrize("step", [1, 2])
+def test_special_values(backend, dtype, relu, step):
     backend.require(dtype)
     least = torch.finfo(dtype).tiny * torch.finfo(dtype).eps
     values = [math.nan, -math.inf, -1, -0.0, 0, least, 2, math.inf]
     x = torch.tensor(values, dtype=dtype, device=backend.device, requires_grad=True)
-    out = relu(x.clone())
+    spaced = x.repeat_interleave(step)[::step]
+    out = relu(spaced)
     assert out[0].isnan() and out[1:].tolist() == [0, 0, 0, 0, least, 2, math.inf]
     out.backward(x.new_tensor([1, 1, math.nan, 1, 1, 1, 1, 1]))
     assert x.grad.tolist() == [1, 0, 0, 0, 0, 1, 1, 1]
-    backend.assert_ran("relu_tiles")
+    assert_kernel_ran_on_gaps(backend, spaced)
 
 
 @pytest.mark.parametrize(
     "name", ["int8", "int16", "int32", "int64", "uint8", "uint32", "bool", "float8_e4m3fn"]
 )
-def test_other_dtypes(backend, name):
-    x = torch.tensor([-120, -1, 0, 1, 120]).to(getattr(torch, name)).to(backend.device)
+@pytest.mark.parametrize("step", [1, 2])
+def test_other_dtypes(backend, name, step):
+    values = torch.tensor([-120, -1, 0, 1, 120]).repeat_interleave(step)
+    x = values.to(getattr(torch, name)).to(backend.device)[::step]
     out = vt.relu(x)
     assert same_bits(out, by_numpy(x)) and out.data_ptr() != x.data_ptr()
     assert same_bits(vt.relu_(x), out)
 
 
 def test_exact_on_large_integers_and_packed_float4(backend):
-    big = torch.tensor([2**63 - 1, -(2**63)], device=backend.device)
+    big = torch.tensor([2**63 - 1, 0, -(2**63)], device=backend.device)[::2]
     assert vt.relu(big).tolist() == [2**63 - 1, 0]
     codes = torch.tensor([0x17, 0x9F, 0x2A, 0xB3], dtype=torch.uint8, device=backend.device)
     assert vt.relu(codes.view(torch.float4_e2m1fn_x2)).view(torch.uint8).tolist() == [

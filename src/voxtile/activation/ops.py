@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from voxtile.arguments import check_strided
 from voxtile.dtypes import COMMON, PACKED_FLOAT4
@@ -106,12 +107,19 @@ def _check(x: Tensor) -> None:
         raise TypeError(f"x must be real, got {x.dtype}")
 
 
+def _suits_pytorch(x: Tensor) -> bool:
+    """Its ReLU reaches the copy rate on dense memory, and its compiler fuses it with others."""
+    if x.dtype not in COMMON:
+        return False
+    if is_dynamo_compiling() or x.is_contiguous() or is_transformed() or not is_plain(x):
+        return True
+    return is_watched() or torch.ops.aten.is_non_overlapping_and_dense.default(x)
+
+
 def relu(x: Tensor) -> Tensor:
     """max(x, 0), laid out like `x`. NaN stays NaN."""
     _check(x)
-    if torch.compiler.is_dynamo_compiling() and x.dtype in COMMON:
-        return torch.relu(x)  # which the compiler can fuse with its neighbours
-    return RELU(x)
+    return torch.relu(x) if _suits_pytorch(x) else RELU(x)
 
 
 def relu_(x: Tensor) -> Tensor:
@@ -122,7 +130,7 @@ def relu_(x: Tensor) -> Tensor:
         raise ValueError("x is expanded, so its elements share memory: use relu, or clone x")
     if x.dtype not in COMMON:
         return x.copy_(RELU(x))
-    if is_watched() or is_transformed() or not (is_plain(x) and _on_kernel(x)):
+    if _suits_pytorch(x) or not _on_kernel(x):
         return torch.relu_(x)
     if x.requires_grad and torch.is_grad_enabled():
         _InPlace.apply(x)
