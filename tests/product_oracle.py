@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from voxtile.gemm import chain, chain_gradients, costs, ops, product
+from voxtile.gemm import chain, chain_gradients, costs, ops, product, repeats
 from voxtile.gemm.routes import Tiled, candidates
 
 STORAGES = "rows", "columns", "offset", "pitched", "stepped"
@@ -46,6 +46,7 @@ def error(result, exact):
 
 
 def forget_plans():
+    repeats._RUNS.clear()
     for cached in product.plan, product._gain, chain.plan, chain_gradients.plan:
         cached.cache_clear()
 

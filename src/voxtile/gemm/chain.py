@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,16 @@ from voxtile.epilogue import Epilogue
 from voxtile.gemm import costs, portable
 from voxtile.gemm.configs import ChainConfig, chain_config, chain_widths, kernel_precision
 from voxtile.gemm.copies import Operand, widened
-from voxtile.gemm.matrices import Facts, Layout, Matrix, addressing, batch_of, facts, matrix
+from voxtile.gemm.matrices import (
+    Facts,
+    Layout,
+    Matrix,
+    addressing,
+    batch_of,
+    facts,
+    matrix,
+    with_typical_rows,
+)
 from voxtile.gemm.product import product
 from voxtile.gemm.tile_padding import TilePadding
 from voxtile.runtime import device
@@ -106,6 +115,16 @@ def plan(chain: Chain) -> Callable[..., Tensor] | None:
     return run
 
 
+def fused_plan(*arguments: Any) -> Callable[..., Tensor] | None:
+    """For the arguments of `chained_product`: a function of its tensors, if one kernel pays."""
+    *tensors, relu, sparse = arguments
+    chain = chain_of(*tensors, relu=relu, any_rows=sparse)
+    if chain is None:
+        return None
+    a, *rest = chain.operands
+    return plan(chain._replace(operands=(with_typical_rows(a, rest[:2], rest[2:]), *rest)))
+
+
 def chained_product(
     a: Tensor,
     b0: Tensor,
@@ -117,10 +136,9 @@ def chained_product(
     sparse: bool,
 ) -> Tensor:
     """relu(a @ b0 + first + second) @ b1 + last, without gradients."""
-    chain = chain_of(a, b0, b1, first, second, last, relu=relu, any_rows=sparse)
-    if chain is None and a.is_cpu:
+    if a.is_cpu and device.kernel_chip(a.device) is None:
         return portable.chain_in_chunks(a, b0, b1, first, second, last, relu)
-    if chain is not None and (fused := plan(chain)) is not None:
+    if (fused := fused_plan(a, b0, b1, first, second, last, relu, sparse)) is not None:
         return fused(a, b0, b1, first, second, last)
     hidden = product(a, b0, Epilogue(portable.added(first, second), relu=relu), sparse)
     return product(hidden, b1, Epilogue(last), sparse)

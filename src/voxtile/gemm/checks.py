@@ -8,6 +8,7 @@ from torch import Tensor
 
 from voxtile.arguments import check_strided
 from voxtile.dtypes import FLOATS
+from voxtile.gemm.portable import result_dtype
 from voxtile.gemm.routes import LONGEST_SUM
 from voxtile.runtime.device import product_dtype
 
@@ -29,12 +30,14 @@ def is_relu(activation: Any) -> bool:
     return activation is not None
 
 
-def operand(name: str, tensor: Tensor) -> Tensor:
-    """`tensor` as it enters a product, which under autocast is in another dtype."""
-    check_strided(name, tensor)
-    if tensor.dtype in FLOATS and torch._C._is_any_autocast_enabled():
-        return tensor.to(product_dtype(tensor))
-    return tensor
+def as_multiplied(*tensors: Any) -> tuple[Any, ...]:
+    """As they enter a product, which under autocast is in another dtype."""
+    if not torch._C._is_any_autocast_enabled():
+        return tensors
+    return tuple(
+        t.to(product_dtype(t)) if isinstance(t, Tensor) and t.dtype in FLOATS else t
+        for t in tensors
+    )
 
 
 def check_alike(
@@ -47,9 +50,12 @@ def check_alike(
 
 
 def product_shape(
-    name: str, a: Tensor, shape: Shape, other_name: str, b: Tensor
+    name: str, a: Tensor, other_name: str, b: Tensor, shape: Shape | None = None
 ) -> tuple[int, ...]:
-    """Of a @ b, where `a` stands for a tensor of `shape`. A vector's axis is left out."""
+    """Of a @ b, where `a` may stand for a tensor of `shape`. A vector's axis is left out."""
+    check_strided(name, a)
+    check_strided(other_name, b)
+    shape = a.shape if shape is None else shape
     operands, other = ((name, a, shape), (other_name, b)), b.shape
     if a.dtype not in FLOATS and a.dtype != torch.int8:
         kinds = "float16, bfloat16, float32, float64 or int8"
@@ -73,12 +79,10 @@ def product_shape(
     return *batch, *shape[-2:-1], other[-1]
 
 
-def addend(
-    name: str, tensor: Tensor, a_name: str, a: Tensor, dtype: torch.dtype, shape: Shape
-) -> Tensor:
-    """`tensor` as it is added to a product of `a` that has this dtype and shape."""
-    tensor = operand(name, tensor)
-    check_alike(a_name, a, name, tensor, dtype)
+def check_addend(name: str, tensor: Tensor, a_name: str, a: Tensor, shape: Shape) -> None:
+    """That it can be added to a product of `a` that has this shape."""
+    check_strided(name, tensor)
+    check_alike(a_name, a, name, tensor, result_dtype(a.dtype))
     own = tensor.shape
     fits = len(own) <= len(shape)
     for back in range(1, len(own) + 1):
@@ -87,4 +91,3 @@ def addend(
         raise ValueError(
             _both(f"{name} does not broadcast", (name, tensor), ("the product", a, shape))
         )
-    return tensor

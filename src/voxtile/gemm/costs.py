@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from voxtile.gemm.configs import ChainConfig, Skew
-from voxtile.gemm.matrices import Layout
+from voxtile.gemm.matrices import Layout, coarse
 from voxtile.gemm.routes import Library, Problem, Route, Sizes, Tiled, candidates
 from voxtile.gemm.tile_padding import TilePadding
 from voxtile.runtime.device import Chip
@@ -126,9 +126,7 @@ def _best(problem: Problem) -> Route:
 
 def choose(problem: Problem) -> Route:
     """Similar sizes share one answer, which keeps a stream of new shapes cheap."""
-    m, n, k = (
-        size - size % max(1 << size.bit_length() >> 6, 16) + size % 16 for size in problem.sizes
-    )
+    m, n, k = (coarse(size) + size % 16 for size in problem.sizes)
     return _best(problem._replace(sizes=(m, n, k)))
 
 

@@ -22,6 +22,7 @@ Shape = tuple[int, ...]
 Facts = tuple[Shape, Shape, bool] | None
 # One plan serves a sparse tensor whatever its row count. No tile divides this, so rows are masked.
 USUAL_ROWS = 100_001
+TALLEST_TILE = 128
 LONGEST_STEP = 2048  # rows or columns between the corners of a tile
 
 
@@ -106,6 +107,27 @@ def facts(tensor: Tensor | None, any_rows: bool = False) -> Facts:
         return None
     shape = (USUAL_ROWS, tensor.shape[1]) if any_rows else tensor.shape
     return shape, tensor.stride(), tensor.data_ptr() % VECTOR_BYTES == 0
+
+
+def coarse(size: int) -> int:
+    """A multiple of 16 that is up to 3% less."""
+    return size - size % max(1 << size.bit_length() >> 6, 16)
+
+
+def typical_rows(rows: int) -> int:
+    """One count for many near it. A kernel that is planned for it has every mask that they need."""
+    return rows if rows <= TALLEST_TILE else coarse(rows) + (rows % TALLEST_TILE > 0)
+
+
+def with_typical_rows(a: Any, weights: Sequence[Any], addends: Sequence[Any]) -> Facts:
+    """The facts of A, with its typical rows if nothing else depends on their number."""
+    shape, strides, aligned = a
+    is_free = len(shape) == 2 and strides[1] == 1 and shape[1] > 1
+    for weight in weights:
+        is_free = is_free and weight is not None and len(weight[0]) == 2
+    for addend in addends:
+        is_free = is_free and (addend is None or len(addend[0]) < 2)
+    return (typical_rows(shape[0]), shape[1]) if is_free else shape, strides, aligned
 
 
 def matrix(known: Facts) -> Any:

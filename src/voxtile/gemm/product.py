@@ -13,7 +13,16 @@ from voxtile.epilogue import Epilogue
 from voxtile.gemm import costs, portable
 from voxtile.gemm.configs import kernel_precision
 from voxtile.gemm.copies import Operand, resized, widened
-from voxtile.gemm.matrices import Facts, Layout, Matrix, addressing, batch_of, facts, matrix
+from voxtile.gemm.matrices import (
+    Facts,
+    Layout,
+    Matrix,
+    addressing,
+    batch_of,
+    facts,
+    matrix,
+    with_typical_rows,
+)
 from voxtile.gemm.routes import Library, Problem, Route, Tiled
 from voxtile.runtime import device
 from voxtile.runtime.indexing import VECTOR_BYTES, ceil_div
@@ -132,9 +141,23 @@ def plan_route(call: Call, problem: Problem, route: Route) -> Plan:
 
 
 @lru_cache(maxsize=1024)
+def _resized_plan(call: Call, route: Route, shape: torch.Size) -> Plan:
+    call = call._replace(a=matrix(call.a)._replace(shape=shape))
+    return plan_route(call, call.problem(), route)
+
+
+@lru_cache(maxsize=1024)
 def plan(call: Call) -> Plan:
+    """It serves every call that has the same typical rows."""
+    typical = call._replace(a=with_typical_rows(call.a, [call.b], [call.bias]))
+    if typical != call:
+        return plan(typical)
     problem = call.problem()
-    return plan_route(call, problem, costs.choose(problem))
+    route = costs.choose(problem)
+    copies_rows = route.on_copies if isinstance(route, Library) else route.a != problem.a
+    if copies_rows:  # and a copy is for one exact size
+        return lambda a, b, epilogue: _resized_plan(call, route, a.shape)(a, b, epilogue)
+    return plan_route(call, problem, route)
 
 
 def runs_on_pytorch(call: Call | None) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from voxtile.gemm.checks import is_relu
 from voxtile.gemm.ops import Activation, multiply, multiply_twice
 from voxtile.nn.containers import SparseModule
+from voxtile.nn.fusion import parameter
 from voxtile.sparse.tensor import SparseTensor
 
 
@@ -37,7 +38,8 @@ class Linear(SparseModule, nn.Linear):
         self.activation = activation
 
     def forward[Rows: (Tensor, SparseTensor)](self, input: Rows) -> Rows:
-        rest, names = (self.weight.mT, self.bias, self.activation), ("input", "weight.mT")
+        weight, bias = parameter(self, "weight"), parameter(self, "bias")
+        rest, names = (weight.mT, bias, self.activation), ("input", "weight.mT")
         return _on_rows(input, lambda x, sparse: multiply(x, *rest, sparse, names))
 
     def extra_repr(self) -> str:
@@ -72,7 +74,8 @@ class MLP(SparseModule):
         first: nn.Linear
         last: nn.Linear
         first, last = self._modules.values()  # type: ignore[assignment]
-        rest = first.weight.mT, last.weight.mT, first.bias, self.activation, last.bias
+        b0, b1 = parameter(first, "weight").mT, parameter(last, "weight").mT
+        rest = b0, b1, parameter(first, "bias"), self.activation, parameter(last, "bias")
         names = "input", "the first weight.mT", "the last weight.mT"
         return _on_rows(input, lambda x, sparse: multiply_twice(x, *rest, sparse, names))
 

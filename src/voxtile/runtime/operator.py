@@ -35,8 +35,13 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def quick_apply(function: Any) -> Callable[..., Any]:
-    """An autograd function's `apply` without its Python layer, which only serves torch.func."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]
+    """An autograd function's `apply` that skips its Python layer unless torch.func needs it."""
+    bare = super(torch.autograd.Function, function).apply
+
+    def apply(*arguments: Any) -> Any:
+        return (function.apply if torch._C._are_functorch_transforms_active() else bare)(*arguments)
+
+    return apply
 
 
 class Operator:
@@ -63,7 +68,7 @@ class Operator:
         )
         self.definition.register_fake(fake)
         self.definition.register_autograd(backward, setup_context=keep)
-        self.registered = getattr(torch.ops.voxtile, name).default
+        self.registered: Callable[..., Tensor] = getattr(torch.ops.voxtile, name).default
         self._tensors = schema.partition("->")[0].count("Tensor")
         self._run, self._portable = run, portable
 
@@ -76,19 +81,24 @@ class Operator:
         function: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
         self._run_tracked = quick_apply(function)
 
-    def __call__(self, *arguments: Any) -> Tensor:
-        call: Callable[..., Tensor] = self._run
+    def _way(self, tensors: tuple[Any, ...]) -> Callable[..., Tensor]:
         if is_transformed():
-            call = self._portable
-        elif is_watched():
-            call = self.registered
-        else:
-            for tensor in arguments[: self._tensors]:
-                if tensor is None:
-                    continue
-                if not is_plain(tensor):
-                    call = self.registered
-                    break
-                if tensor.requires_grad and torch.is_grad_enabled():
-                    call = self._run_tracked
-        return call(*arguments)
+            return self._portable
+        if is_watched():
+            return self.registered
+        way = self._run
+        for tensor in tensors:
+            if tensor is None:
+                continue
+            if not is_plain(tensor):
+                return self.registered
+            if tensor.requires_grad and torch.is_grad_enabled():
+                way = self._run_tracked
+        return way
+
+    def runs_directly(self, *tensors: Tensor | None) -> bool:
+        """Whether a call on these would do nothing but `run`."""
+        return self._way(tensors) is self._run
+
+    def __call__(self, *arguments: Any) -> Tensor:
+        return self._way(arguments[: self._tensors])(*arguments)

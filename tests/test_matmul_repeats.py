@@ -1,0 +1,95 @@
+"""A product that follows a similar one reuses its checks and its plan, and is still right."""
+
+import weakref
+
+import pytest
+import torch
+from product_oracle import every_route, exact_chain, exact_product, ternary
+
+import voxtile as vt
+from voxtile.gemm import costs
+
+pytestmark = pytest.mark.usefixtures("eager_kernels")
+
+
+@pytest.mark.parametrize("storage", ["rows", "offset"])
+def test_nearby_row_counts_on_every_route(kernels, monkeypatch, storage):
+    def matrix(*shape, storage="rows"):
+        return ternary(shape, torch.float16, kernels.device, storage)
+
+    b, bias = matrix(19, 21), matrix(21)
+    first = matrix(130, 19, storage=storage)
+    for route in every_route(monkeypatch, first, b, bias, configs=slice(-1, None)):
+        for rows in 136, 129, 143, 256, 257:
+            a = matrix(rows, 19, storage=storage)
+            assert torch.equal(vt.matmul(a, b, bias=bias), exact_product(a, b, bias)), route
+    kernels.assert_ran("product_tiles", "pad_tiles")
+
+
+def test_nearby_row_counts_in_a_chain(backend):
+    b0, b1 = (ternary(shape, torch.float16, backend.device) for shape in [(9, 20), (20, 5)])
+    for rows in 256, 264, 257, 271:
+        a = ternary((rows, 9), torch.float16, backend.device)
+        assert torch.equal(vt.matmul_chain(a, b0, b1), exact_chain(a, b0, b1))
+        assert torch.equal(vt.matmul(a, b0[:, 0]), exact_product(a, b0[:, 0]))
+    backend.assert_ran("chain_tiles")
+
+
+def test_nearby_row_counts_share_one_choice(kernels, monkeypatch):
+    choose, problems = costs.choose, []
+    monkeypatch.setattr(
+        costs, "choose", lambda problem: problems.append(problem) or choose(problem)
+    )
+    a, b = (ternary(shape, torch.float16, kernels.device) for shape in [(143, 16), (16, 16)])
+    for rows in 130, 137, 143:
+        vt.matmul(a[:rows], b)
+    assert len(problems) == 1
+
+
+def test_a_good_call_lets_no_bad_one_through(backend):
+    a, b, bias = (torch.ones(s, device=backend.device) for s in [(140, 4), (4, 4), (129, 4)])
+    vt.matmul(a[:129], b, bias=bias)
+    vt.matmul_chain(a[:129], b, b, add0=bias)
+    with pytest.raises(ValueError, match="bias does not broadcast"):
+        vt.matmul(a, b, bias=bias)
+    with pytest.raises(ValueError, match="add0 does not broadcast"):
+        vt.matmul_chain(a, b, b, add0=bias)
+    with pytest.raises(TypeError, match="bias must be"):
+        vt.matmul(a[:129], b, bias=bias.half())
+    assert torch.equal(vt.matmul(a[:129], torch._neg_view(b), bias=bias), -3 * bias)
+
+
+@pytest.mark.parametrize("widths", [(4, 3), (4, 5, 3)], ids=str)
+def test_gradients_after_calls_without_them(backend, widths):
+    layer = (vt.nn.Linear if len(widths) == 2 else vt.nn.MLP)(*widths, device=backend.device)
+    x = torch.ones(6, 4, device=backend.device)
+    with torch.no_grad():
+        layer(x)
+    assert layer(x).requires_grad
+    assert not layer.requires_grad_(False)(x).requires_grad
+    for leaf in x, *layer.parameters():
+        leaf.requires_grad_()
+        assert layer(x).requires_grad
+        leaf.requires_grad_(False)
+
+
+def test_no_tensor_is_kept(backend):
+    tensors = [torch.ones(2, 4, 4, device=backend.device) for _ in range(4)]
+    vt.matmul(*tensors[:2], bias=tensors[3])
+    vt.matmul_chain(*tensors[:3], add0=tensors[3])
+    references = list(map(weakref.ref, tensors))
+    del tensors
+    assert [reference() for reference in references] == [None] * 4
+
+
+def test_aligned_sparse_layers_train_on_pytorch(kernels):
+    layer = vt.nn.Linear(16, 8, device=kernels.device, dtype=torch.float16)
+    for parameter in layer.parameters():
+        parameter.data = ternary(parameter.shape, torch.float16, kernels.device).clone()
+    features = ternary((9, 16), torch.float16, kernels.device)
+    x = vt.SparseTensor(features, features.new_zeros(9, 2, dtype=torch.int32), (1,), 1)
+    expected = exact_product(features, layer.weight.T, layer.bias)
+    assert torch.equal(layer(x).features, expected) and "product_tiles" not in kernels.launches
+    with torch.no_grad():
+        assert torch.equal(layer(x).features, expected)
+    kernels.assert_ran("product_tiles")
