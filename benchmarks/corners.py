@@ -19,6 +19,7 @@ from report import row
 from torch import nn
 
 import voxtile as vt
+import voxtile.spconv.pytorch as replacement
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from sparse_operators import NAMES, Operator
@@ -71,18 +72,26 @@ def sparse_cases(path, scale, place, compiled):
         fresh = lambda: run(tensor(features, coords.detach(), *grid))  # noqa: E731
         return passes(fresh, features, *operator.parameters())
 
-    for name in NAMES:
+    def build(name, spconv=replacement):
+        operator = Operator(name.removesuffix(" apart"), CHANNELS, spconv=spconv)
+        add = vt.sparse_add if name.startswith("native") else spconv.functional.sparse_add
+        if name.endswith("add"):
+            operator.layer.function = lambda x: add(x, x)
+        elif name.endswith("add apart"):  # to a tensor that has half of the sites
+            other = operator.tensor(features.detach()[::2].clone(), coords[::2].clone(), *grid)
+            operator.layer.function = lambda x: add(x, other)
+        return operator
+
+    names = [*NAMES, "native add apart", "spconv add apart"]
+    for name in names:
         interface, kind = name.split(maxsplit=1)
         if kind == "dense":  # its cost is the grid's
             continue
-        operator = Operator(name, CHANNELS)
-        if name == "native add":  # the same work as its peer's
-            operator.layer.function = lambda x: vt.sparse_add(x, x)
-        ours = steps(operator)
+        ours = steps(operator := build(name))
         peer = "copy", lambda ours=ours: copies(features, ours[0]())
-        if place["device"] == "cuda" and f"spconv {kind}" in NAMES:
+        if place["device"] == "cuda" and f"spconv {kind}" in names:
             real = importlib.import_module("spconv.pytorch")
-            peer = "spconv", partial(steps, Operator(f"spconv {kind}", CHANNELS, spconv=real))
+            peer = "spconv", partial(steps, build(f"spconv {kind}", real))
         yield kind, interface, ours, *peer
         if compiled and interface == "native" and kind != "sample":
             torch.compiler.reset()  # they share one `forward`, which may compile only eight times
@@ -135,10 +144,15 @@ def dense_cases(_, scale, place, compiled):
         }
         interfaces = [("function", functions[name], own), ("module", module, own)]
         interfaces += [("use_kernels", taken_over, others)]
-        interfaces += [("compiled", torch.compile(module, fullgraph=True), own)] * compiled
         peer = partial(passes, partial(theirs, x), x, *others)
         for interface, function, weights in interfaces:
             yield name, interface, passes(partial(function, x), x, *weights), "PyTorch", peer
+        if compiled:
+            ours, peer = (
+                passes(partial(torch.compile(each, fullgraph=True), x), x, *weights)
+                for each, weights in [(module, own), (theirs, others)]
+            )
+            yield name, "compiled", ours, "compiled PyTorch", lambda peer=peer: peer
 
 
 def main():

@@ -12,12 +12,15 @@ import voxtile as vt
 
 @pytest.mark.parametrize("duplicates", [0, 6])
 @pytest.mark.parametrize("joins", [False, True])
-def test_union(backend, joins, duplicates):
+@pytest.mark.parametrize("same_sites", [False, True])
+def test_union(backend, same_sites, joins, duplicates):
     sizes = [(30, 3), (0, 3), (25, 5 if joins else 3)]
     tensors = [
         random_tensor(n, (5, 6), c, backend.device, batch_size=2, duplicates=duplicates * (n > 0))
         for n, c in sizes
     ]
+    if same_sites:
+        tensors[1:] = [tensors[0].with_features(torch.randn_like(tensors[0].features))]
     leaves = [x.features.requires_grad_() for x in tensors]
     out = (vt.sparse_cat if joins else vt.sparse_add)(*tensors)
     twins = [exact(leaf) for leaf in leaves]

@@ -1,8 +1,8 @@
 """Operators that join sets of sites, or cut one down."""
 
 import operator
-from collections.abc import Sequence
-from functools import reduce
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
@@ -11,7 +11,6 @@ from voxtile.runtime.compiling import traceable
 from voxtile.sparse.checks import check_same_batch, float_features
 from voxtile.sparse.geometry import Geometry
 from voxtile.sparse.pool import pool_along
-from voxtile.sparse.rulebook.domain import Domain
 from voxtile.sparse.tensor import SparseTensor, check_sparse
 
 
@@ -22,16 +21,14 @@ def sparse_add(*tensors: SparseTensor) -> SparseTensor:
     widths = [x.features.shape[1] for x in tensors]
     if len(set(widths)) > 1:
         raise ValueError(f"tensors must have equally many channels, got {widths}")
-    domain, features = _on_union(tensors)
-    return SparseTensor.on(domain, reduce(operator.add, features))
+    return _on_union(tensors, partial(reduce, operator.add))
 
 
 @traceable
 def sparse_cat(*tensors: SparseTensor) -> SparseTensor:
     """The channels side by side, on the sorted union of the sites. A missing site gives zeros."""
     _check_alike(tensors)
-    domain, features = _on_union(tensors)
-    return SparseTensor.on(domain, torch.cat(features, dim=1))
+    return _on_union(tensors, partial(torch.cat, dim=1))
 
 
 @traceable
@@ -61,10 +58,16 @@ def _check_alike(tensors: Sequence[SparseTensor]) -> None:
             raise ValueError(f"{name} has shape {x.shape} but tensors[0] has {tensors[0].shape}")
 
 
-def _on_union(tensors: Sequence[SparseTensor]) -> tuple[Domain, list[Tensor]]:
-    union = tensors[0].domain.union(*(x.domain for x in tensors[1:]))
+def _on_union(
+    tensors: Sequence[SparseTensor], join: Callable[[list[Tensor]], Tensor]
+) -> SparseTensor:
+    domains, features = [x.domain for x in tensors], [x.features for x in tensors]
+    if all(domain is domains[0] for domain in domains):  # their rows meet as they are
+        domains, features = domains[:1], [join(features)]
+    union = domains[0].union(*domains[1:])
     same_site = Geometry.centred(len(tensors[0].shape), 1, 1)
-    return union, [
-        pool_along(x.domain.onto(union, same_site, to_fine=False), x.domain, x.features, "sum")
-        for x in tensors
+    moved = [
+        pool_along(domain.onto(union, same_site, to_fine=False), domain, rows, "sum")
+        for domain, rows in zip(domains, features, strict=True)
     ]
+    return SparseTensor.on(union, join(moved) if len(moved) > 1 else moved[0])

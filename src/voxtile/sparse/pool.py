@@ -8,6 +8,7 @@ from torch import Tensor
 from voxtile.arguments import PerAxis
 from voxtile.epilogue import Epilogue
 from voxtile.runtime.compiling import traceable
+from voxtile.runtime.operator import quick_apply
 from voxtile.sparse.channelwise.reduction import PLAIN, Terms, reduce_taps
 from voxtile.sparse.checks import float_features, refuse_second_derivative, step_up
 from voxtile.sparse.geometry import Geometry
@@ -118,7 +119,7 @@ def pool_along(
     rows = start.on_stream().merge(rows, reduction)
     arguments = step.book, step.to_fine, reduction, relu
     if rows.requires_grad and torch.is_grad_enabled():
-        pooled: Tensor = _Pool.apply(rows, share, *arguments)
+        pooled: Tensor = _pool_tracked(rows, share, *arguments)
         return pooled
     return _pool(rows, *arguments)
 
@@ -150,6 +151,9 @@ class _Pool(torch.autograd.Function):
                 grad = grad / reduce_taps(torch.ones_like(rows), table, "sum", tied)
         grad, back, _ = ctx.book.gather(grad, not ctx.to_fine)
         return reduce_taps(grad, back, "sum", terms), *[None] * 5
+
+
+_pool_tracked = quick_apply(_Pool)
 
 
 def _pool_routed(rows: Tensor, *arguments: Any) -> Tensor:

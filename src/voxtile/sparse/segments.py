@@ -10,7 +10,7 @@ from torch import Tensor
 from voxtile.dtypes import FLOATS, widened
 from voxtile.runtime import device
 from voxtile.runtime.cpu import suits_cpu_kernels
-from voxtile.runtime.operator import is_plain, is_watched
+from voxtile.runtime.operator import is_plain, is_watched, quick_apply
 
 Reduction = Literal["sum", "mean", "max"]
 
@@ -52,7 +52,7 @@ class Segments(NamedTuple):
         """
         wide = wide or widened(values.dtype)
         if values.requires_grad and torch.is_grad_enabled():
-            reduced: Tensor = _Reduce.apply(values, self, reduction, wide, parts)
+            reduced: Tensor = _reduce_tracked(values, self, reduction, wide, parts)
             return reduced
         if parts == 1:
             return reduce_rows(values, self.order, self.offsets, reduction, wide, values.dtype)
@@ -153,6 +153,9 @@ class _Reduce(torch.autograd.Function):
         if ctx.reduction == "mean":
             grad = (grad / segments.offsets.diff().clamp(min=1)[:, None].to(wide)).to(grad.dtype)
         return segments.spread(grad, 0), *[None] * 4
+
+
+_reduce_tracked = quick_apply(_Reduce)
 
 
 class _Spread(torch.autograd.Function):

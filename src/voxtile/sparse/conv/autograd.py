@@ -147,6 +147,5 @@ def convolve(
         # These gradients need the unscaled product, which a fused kernel never stores.
         unscaled = convolve(rows, weight, book, to_fine, Epilogue(bias))
         return epilogue._replace(bias=None).apply(unscaled).to(rows.dtype)
-    apply = _Convolution.apply if torch._C._are_functorch_transforms_active() else _apply
-    out: Tensor = apply(rows, weight, bias, shift, residual, (book, to_fine, epilogue))
+    out: Tensor = _apply(rows, weight, bias, shift, residual, (book, to_fine, epilogue))
     return out

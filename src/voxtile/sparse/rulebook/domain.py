@@ -105,7 +105,9 @@ class Domain:
         grid, rows = self.sites.grid, sum(each.sites.rows for each in domains)
         if rows > MAX_SITES:
             raise ValueError(f"the tensors have {rows} rows in all, and the limit is 2**29")
-        joined = _sites(torch.cat([each.on_stream().coords for each in domains]), grid)
+        joined = self.on_stream()
+        if others:
+            joined = _sites(torch.cat([each.on_stream().coords for each in domains]), grid)
         same_site = tap_rule(Geometry.centred(len(grid) - 1, 1, 1), False)
         return Domain(joined.reach(same_site, grid), self.coords_dtype)
 
