@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from voxtile.runtime.indexing import ceil_div, power_of_two, round_up
+from voxtile.runtime.indexing import ceil_div, power_of_two
 from voxtile.runtime.launch import Kernel, Variant
 from voxtile.sparse.geometry import TapRule
 from voxtile.sparse.rulebook import bitmap, hashing
@@ -22,6 +22,8 @@ from voxtile.sparse.rulebook.header import COUNT, GRID
 
 BITMAP_LANES, BITMAP_WARPS = 512, 4
 MOST_CLASSES = 4096
+MOST_LISTED_TAPS = 256  # of a table, since the code for each word of its masks is written out
+CLEARED = tl.constexpr(512)  # entries of a table in a step
 
 
 @triton.jit
@@ -39,6 +41,29 @@ def _site(coords: tl.tensor, header: tl.tensor, row: tl.tensor, AXES: tl.constex
     for column in tl.static_range(1 + AXES):
         site += (tl.load(coords + row.to(tl.int64) * (1 + AXES) + column, used, other=0),)
     return site, used
+
+
+@triton.jit
+def _taps(
+    site: tl.tuple,
+    lane: tl.tensor,
+    rule: tl.tensor,
+    MODULUS: tl.constexpr,
+    CLASSES: tl.constexpr,
+    TAPS: tl.constexpr,
+) -> tl.tensor:
+    """The tap that each lane follows from each site.
+
+    Under a stride, most taps lead nowhere from a site. Those that may are listed after the rule,
+    for each class of positions modulo MODULUS.
+    """
+    site_class = 0
+    for axis in tl.static_range(len(MODULUS)):
+        if MODULUS[axis] > 1:
+            site_class = site_class * MODULUS[axis] + site[1 + axis] % MODULUS[axis]
+    # With its classes innermost, the list is read in the layout of the rest, and not in vectors.
+    place = lane * CLASSES + site_class
+    return tl.load(rule + len(MODULUS) * 2 * TAPS + place) if CLASSES > 1 else lane
 
 
 @triton.jit
@@ -71,6 +96,19 @@ def _follow(
     return key, far_site, valid
 
 
+@triton.jit
+def _clear_rows(
+    neighbours: tl.tensor, capacity: tl.tensor, TAPS: tl.constexpr, ROWS: tl.constexpr
+) -> None:
+    top = tl.program_id(0) * ROWS
+    neighbours += top.to(tl.int64) * TAPS
+    entries = tl.minimum(capacity - top, ROWS) * TAPS
+    for first in range(0, ROWS * TAPS, CLEARED):
+        place = first + tl.arange(0, CLEARED)
+        tl.store(neighbours + place, -1, place < entries)
+    tl.debug_barrier()  # other threads overwrite these
+
+
 @Kernel
 def find_neighbours(
     coords: tl.tensor,
@@ -86,6 +124,8 @@ def find_neighbours(
     capacity: tl.int32,
     HASHED: tl.constexpr,
     IDENTITY_TAP: tl.constexpr,
+    MODULUS: tl.constexpr,
+    CLASSES: tl.constexpr,
     TAPS: tl.constexpr,
     DIVISOR: tl.constexpr,
     MULTIPLIER: tl.constexpr,
@@ -95,20 +135,28 @@ def find_neighbours(
 ) -> None:
     """`lookup` is a hash table of `size` slots, or a bitmap with `size` words on top."""
     rows, word = _rows_and_word(WORDS, ROWS)
-    row, bit = rows[:, None], tl.arange(0, TAP_LANES)[None, :]
-    tap = word * 32 + bit
+    row, lane = rows[:, None], word * 32 + tl.arange(0, TAP_LANES)[None, :]
     site, used = _site(coords, header, row, len(DIVISOR))
+    tap = _taps(site, lane, rule, MODULUS, CLASSES, TAPS)
     key, _, valid = _follow(site, tap, used, source_header, rule, TAPS, DIVISOR, MULTIPLIER)
-    # Flat tensors keep one layout throughout the search, with adjacent taps in adjacent lanes.
-    key, wanted = tl.ravel(key), tl.ravel(valid & (tap != IDENTITY_TAP))
+    wanted = valid & (tap != IDENTITY_TAP)
+    if HASHED or CLASSES == 1:
+        # Flat tensors keep one layout throughout the search, with adjacent taps in adjacent lanes.
+        key, wanted = tl.ravel(key), tl.ravel(wanted)
     if HASHED:
         source = hashing.value_of(lookup, size, key, wanted)
     else:
         source = bitmap.descend(lookup, size, room, levels, levels, key, wanted)
     source = tl.where(valid & (tap == IDENTITY_TAP), row, tl.reshape(source, (ROWS, TAP_LANES)))
-    tl.store(neighbours + row.to(tl.int64) * TAPS + tap, source, (row < capacity) & (tap < TAPS))
-    mask = tl.sum((source >= 0).to(tl.int32) << bit, 1)
-    tl.store(masks + word.to(tl.int64) * capacity + rows, mask, rows < capacity)
+    stored = (row < capacity) & (tap < TAPS)
+    if CLASSES > 1:  # this program has whole rows, and follows only some of their taps
+        _clear_rows(neighbours, capacity, TAPS, ROWS)
+        stored &= source >= 0
+    tl.store(neighbours + row.to(tl.int64) * TAPS + tap, source, stored)
+    for own in tl.static_range((TAPS + 31) // 32 if CLASSES > 1 else 1):
+        found = (source >= 0) & (tap // 32 == own) if CLASSES > 1 else source >= 0
+        mask = tl.sum(found.to(tl.int32) << tap % 32, 1)
+        tl.store(masks + (word + own).to(tl.int64) * capacity + rows, mask, rows < capacity)
 
 
 @Kernel
@@ -132,21 +180,11 @@ def enter_reached(
     ROWS: tl.constexpr,
     TAP_LANES: tl.constexpr,
 ) -> None:
-    """Mark the reached sites on one level of a bitmap or, after the last, in `far_coords`.
-
-    Under a stride, most taps lead nowhere from a site. Those that may are listed after the rule,
-    for each class of positions modulo MODULUS.
-    """
+    """Mark the reached sites on one level of a bitmap or, after the last, in `far_coords`."""
     AXES: tl.constexpr = len(DIVISOR)
     rows, word = _rows_and_word(WORDS, ROWS)
     site, used = _site(coords, header, rows[:, None], AXES)
-    site_class = 0
-    for axis in tl.static_range(AXES):
-        if MODULUS[axis] > 1:
-            site_class = site_class * MODULUS[axis] + site[1 + axis] % MODULUS[axis]
-    # With its classes innermost, the list is read in the layout of the rest, and not in vectors.
-    place = (word * 32 + tl.arange(0, TAP_LANES)[None, :]) * CLASSES + site_class
-    tap = tl.load(rule + AXES * 2 * TAPS + place) if CLASSES > 1 else place
+    tap = _taps(site, word * 32 + tl.arange(0, TAP_LANES)[None, :], rule, MODULUS, CLASSES, TAPS)
     key, far_site, valid = _follow(site, tap, used, far_header, rule, TAPS, DIVISOR, MULTIPLIER)
     if far_coords is None:
         bitmap.mark(lookup, top, room, levels, level, key, valid)
@@ -166,38 +204,16 @@ class Plan(NamedTuple):
         return count
 
 
-def _constants(rule: TapRule, taps: int, lanes: int, warps: int) -> dict[str, object]:
-    """For programs of `lanes` that follow `taps` from each row."""
-    tap_lanes = min(power_of_two(taps), 32)
-    return {
-        "TAPS": rule.geometry.taps,
-        "DIVISOR": rule.divisor,
-        "MULTIPLIER": rule.multiplier,
-        "WORDS": ceil_div(taps, 32),
-        "ROWS": lanes // tap_lanes,
-        "TAP_LANES": tap_lanes,
-        "num_warps": warps,
-    }
-
-
-def _fields(rule: TapRule) -> Tensor:
-    return torch.tensor([rule.shifts, rule.phases], dtype=torch.int32).permute(2, 0, 1).flatten()
-
-
-@cache
-def finding(rule: TapRule, device: torch.device, hashed: bool, identity_tap: int | None) -> Plan:
-    program = (hashing.LANES, 1) if hashed else (BITMAP_LANES, BITMAP_WARPS)
-    variant = find_neighbours.bind(
-        HASHED=hashed,
-        IDENTITY_TAP=-1 if identity_tap is None else identity_tap,
-        **_constants(rule, rule.geometry.taps, *program),
-    )
-    return Plan(variant, _fields(rule).to(device))
-
-
-@cache
-def entering(rule: TapRule, device: torch.device) -> Plan:
-    taps, is_listed = rule.geometry.taps, math.prod(rule.divisor) <= MOST_CLASSES
+def _plan(
+    kernel: Kernel,
+    rule: TapRule,
+    device: torch.device,
+    lanes: int,
+    may_list: bool,
+    **constants: object,
+) -> Plan:
+    """For programs of `lanes`."""
+    taps, is_listed = rule.geometry.taps, may_list and math.prod(rule.divisor) <= MOST_CLASSES
     modulus = rule.divisor if is_listed else (1,) * len(rule.divisor)
     classes: dict[tuple[int, ...], list[int]] = {
         phase: [] for phase in itertools.product(*map(range, modulus))
@@ -205,9 +221,31 @@ def entering(rule: TapRule, device: torch.device) -> Plan:
     for tap, phase in enumerate(rule.phases):
         classes[phase if is_listed else (0,) * len(phase)].append(tap)
     longest = max(map(len, classes.values()))
-    width = min(power_of_two(longest), round_up(longest, 32))
-    listed = [each + [taps] * (width - len(each)) for each in classes.values()]
-    fields = torch.cat([_fields(rule), torch.tensor(listed, dtype=torch.int32).T.flatten()])
-    constants = _constants(rule, longest, BITMAP_LANES // 2, BITMAP_WARPS)
-    variant = enter_reached.bind(MODULUS=modulus, CLASSES=len(classes), **constants)
-    return Plan(variant, fields.to(device))
+    tap_lanes, words = min(power_of_two(longest), 32), ceil_div(longest, 32)
+    listed = [each + [taps] * (tap_lanes * words - len(each)) for each in classes.values()]
+    fields = torch.tensor([rule.shifts, rule.phases]).permute(2, 0, 1), torch.tensor(listed).T
+    variant = kernel.bind(
+        MODULUS=modulus,
+        CLASSES=len(classes),
+        TAPS=taps,
+        DIVISOR=rule.divisor,
+        MULTIPLIER=rule.multiplier,
+        WORDS=words,
+        ROWS=lanes // tap_lanes,
+        TAP_LANES=tap_lanes,
+        **constants,
+    )
+    return Plan(variant, torch.cat([each.flatten() for each in fields]).to(device, torch.int32))
+
+
+@cache
+def finding(rule: TapRule, device: torch.device, hashed: bool, identity_tap: int | None) -> Plan:
+    lanes, warps = (hashing.LANES, 1) if hashed else (BITMAP_LANES, BITMAP_WARPS)
+    may_list = rule.fan_out <= 32 and rule.geometry.taps <= MOST_LISTED_TAPS
+    constants = {"HASHED": hashed, "IDENTITY_TAP": -1 if identity_tap is None else identity_tap}
+    return _plan(find_neighbours, rule, device, lanes, may_list, num_warps=warps, **constants)
+
+
+@cache
+def entering(rule: TapRule, device: torch.device) -> Plan:
+    return _plan(enter_reached, rule, device, BITMAP_LANES // 2, True, num_warps=BITMAP_WARPS)
