@@ -1,10 +1,12 @@
 """Every operator through every interface, at three sizes, worst first.
 
-python benchmarks/corners.py scenes.npz [--device cpu] [--match WORD] [--compiled] [--no-large]
+python benchmarks/corners.py scenes.npz [--device cpu] [--match WORD] [--compiled]
+    [--new-rows] [--no-large]
 """
 
 import argparse
 import importlib
+import itertools
 import statistics
 import sys
 import time
@@ -61,15 +63,24 @@ def copies(*tensors):
     return [tensors[0].new_ones(n * moved, dtype=torch.uint8).clone for n in (1, 2)]
 
 
-def sparse_cases(path, scale, place, compiled):
+def sparse_cases(path, scale, place, given):
     """Each call starts from fresh coordinates."""
     coords, *grid = scenes.load(path, f"nuscenes of {int(ROWS * scale)}", place["device"])
     grid[0] = (coords[:, 1:].amax(0) + 8).tolist()
-    features = torch.randn(len(coords), CHANNELS, **place).requires_grad_()
+    stored = torch.randn(len(coords), CHANNELS, **place)
+    features = stored.detach().requires_grad_()
+    counts = itertools.cycle(range(len(coords), len(coords) * 3 // 4, -1))
 
     def steps(operator, run=None):
         run, tensor = operator.to(**place) if run is None else run, operator.tensor
-        fresh = lambda: run(tensor(features, coords.detach(), *grid))  # noqa: E731
+
+        def fresh():
+            if not given.new_rows:
+                return run(tensor(features, coords.detach(), *grid))
+            rows = next(counts)
+            features.data = stored[:rows]
+            return run(tensor(features, coords[:rows], *grid))
+
         return passes(fresh, features, *operator.parameters())
 
     def build(name, spconv=replacement):
@@ -78,7 +89,7 @@ def sparse_cases(path, scale, place, compiled):
         if name.endswith("add"):
             operator.layer.function = lambda x: add(x, x)
         elif name.endswith("add apart"):  # to a tensor that has half of the sites
-            other = operator.tensor(features.detach()[::2].clone(), coords[::2].clone(), *grid)
+            other = operator.tensor(stored[::2].clone(), coords[::2].clone(), *grid)
             operator.layer.function = lambda x: add(x, other)
         return operator
 
@@ -93,7 +104,7 @@ def sparse_cases(path, scale, place, compiled):
             real = importlib.import_module("spconv.pytorch")
             peer = "spconv", partial(steps, build(f"spconv {kind}", real))
         yield kind, interface, ours, *peer
-        if compiled and interface == "native" and kind != "sample":
+        if given.compiled and interface == "native" and kind != "sample":
             torch.compiler.reset()  # they share one `forward`, which may compile only eight times
             yield kind, "compiled", steps(operator, torch.compile(operator, fullgraph=True)), *peer
 
@@ -111,7 +122,7 @@ def point_cases(path, scale, place, _):
         yield name, "function", ours, "copy", lambda ours=ours: copies(points, ours[0]())
 
 
-def dense_cases(_, scale, place, compiled):
+def dense_cases(_, scale, place, given):
     def new(*shape):
         return torch.randn(shape, **place).requires_grad_()
 
@@ -147,7 +158,7 @@ def dense_cases(_, scale, place, compiled):
         peer = partial(passes, partial(theirs, x), x, *others)
         for interface, function, weights in interfaces:
             yield name, interface, passes(partial(function, x), x, *weights), "PyTorch", peer
-        if compiled:
+        if given.compiled:
             ours, peer = (
                 passes(partial(torch.compile(each, fullgraph=True), x), x, *weights)
                 for each, weights in [(module, own), (theirs, others)]
@@ -161,6 +172,7 @@ def main():
     parser.add_argument("--device", default="cuda", choices=["cpu", "cuda"])
     parser.add_argument("--match", default="", help="only operators whose name holds this")
     parser.add_argument("--compiled", action="store_true", help="also through torch.compile")
+    parser.add_argument("--new-rows", action="store_true", help="another count in each sparse call")
     parser.add_argument("--no-large", action="store_true", help="that size is slow on a CPU")
     given = parser.parse_args()
     sizes = [size for size in SIZES if not (given.no_large and size == "large")]
@@ -170,7 +182,7 @@ def main():
         scale = SIZES[size]
         for cases in sparse_cases, point_cases, dense_cases:
             torch.compiler.reset()
-            for *case, ours, peer, theirs in cases(given.scenes, scale, place, given.compiled):
+            for *case, ours, peer, theirs in cases(given.scenes, scale, place, given):
                 if given.match in case[0]:
                     pairs = zip(ours, theirs(), strict=True)
                     times = [[seconds(step, given.device) for step in pair] for pair in pairs]

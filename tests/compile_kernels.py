@@ -125,6 +125,7 @@ def exercise(rows, widths):
         wide = x.with_features(torch.zeros(rows, width, dtype=dtype).requires_grad_())
         coarse = vt.sparse_conv(wide, wide.features.new_zeros(2 * width, 3, 3, 3, width), stride=2)
         vt.rulebook(coarse, 3, submanifold=True).to_coarse  # noqa: B018
+        vt.rulebook(wide, 3, 2).to_fine  # noqa: B018
         for groups in 2, width:
             train(wide, width, groups=groups)
 
@@ -198,6 +199,7 @@ def exercise_products(rows):
     """Layers on sparse tensors, whose rows cause no compile."""
     x = sites(rows, 3)
     for dtype, layer in [
+        (torch.float16, vt.nn.Linear(256, 128)),
         (torch.float16, vt.nn.Linear(131, 259)),
         (torch.float32, vt.nn.Linear(64, 64, activation="relu")),
         (torch.float32, vt.nn.MLP(3, 64, 32)),

@@ -46,7 +46,7 @@ def with_spare_rows_written(gather):
 def exercise_sparse(device, dtype, rows, channels):
     shape = 5, 7, 11
     for name in NAMES:
-        if name.startswith("native"):
+        if name.startswith("native") or name == "spconv pointwise":  # whose weight is turned
             coords = random_coords(rows, shape, 2, duplicates=rows // 40).to(device)
             features = torch.randn(len(coords), channels).to(device, dtype)
             Operator(name, channels).to(device, dtype).train_at(features, coords, shape, 2)

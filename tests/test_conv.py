@@ -213,6 +213,15 @@ def test_only_costly_layers_pack_and_sort(
     assert kernels.launches.keys() & {"pack_tiles", "order_keys"} == steps
 
 
+def test_a_light_transposed_layer_skips_idle_taps(kernels):
+    layer = Layer.usual("transposed")
+    check_backend(layer, kernels, torch.float16, 16, 16, count=12)
+    x, weight, _, _ = layer.inputs(kernels.device, torch.float16, 16, 16, 12)
+    kernels.launches.clear()
+    layer.run(x, weight)
+    assert kernels.launches.keys() & {"pack_tiles", "order_keys"} == {"pack_tiles"}
+
+
 def test_transposed_matches_torch(backend):
     x = random_tensor(20, (4, 3, 5), 4, backend.device)
     weight = torch.randn(6, 3, 2, 3, 4, device=backend.device)

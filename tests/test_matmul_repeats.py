@@ -80,16 +80,3 @@ def test_no_tensor_is_kept(backend):
     references = list(map(weakref.ref, tensors))
     del tensors
     assert [reference() for reference in references] == [None] * 4
-
-
-def test_aligned_sparse_layers_train_on_pytorch(kernels):
-    layer = vt.nn.Linear(16, 8, device=kernels.device, dtype=torch.float16)
-    for parameter in layer.parameters():
-        parameter.data = ternary(parameter.shape, torch.float16, kernels.device).clone()
-    features = ternary((9, 16), torch.float16, kernels.device)
-    x = vt.SparseTensor(features, features.new_zeros(9, 2, dtype=torch.int32), (1,), 1)
-    expected = exact_product(features, layer.weight.T, layer.bias)
-    assert torch.equal(layer(x).features, expected) and "product_tiles" not in kernels.launches
-    with torch.no_grad():
-        assert torch.equal(layer(x).features, expected)
-    kernels.assert_ran("product_tiles")

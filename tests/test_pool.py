@@ -124,7 +124,8 @@ def test_global_pool(backend, reduction, dtype, is_grouped):
     samples = [twin[coords[:, 0] == sample] for sample in range(5)]
     values = torch.stack([reduced(s, reduction) if len(s) else s.sum(0) for s in samples])
     check(out, features, values, twin, dtype)
-    backend.assert_ran("reduce_segments", "join_parts", "spread_shares")
+    indexing = ["index_sorted"] * is_grouped
+    backend.assert_ran(*indexing, "reduce_segments", "join_parts", "spread_shares")
 
 
 @pytest.mark.parametrize("width", [1, 21])

@@ -73,6 +73,19 @@ def test_strides_with_many_phases(backend):
     assert sites and (book.coords.tolist(), book.input_rows.tolist()) == (sites, input_rows)
 
 
+@pytest.mark.parametrize(("kernel", "stride"), [(5, 2), (4, 4), (2, 3), (7, 2)])
+def test_strided_tables_of_many_taps_or_classes(backend, kernel, stride):
+    layer = Layer("transposed", (9,) * 3, (kernel,) * 3, (stride,) * 3, (1,) * 3, (1,) * 3)
+    x = random_tensor(70, layer.shape, 1, backend.device)
+    book = vt.rulebook(x, kernel, stride, 1)
+    expected = torch.tensor(search(x.coords.tolist(), layer, False)[3])
+    assert torch.equal(book.output_rows.cpu(), expected)
+    coarse = vt.SparseTensor(book.keys[:, None].float(), book.coords, book.shape, x.batch_size)
+    means = vt.sparse_unpool(coarse, kernel, stride, 1, onto=x).features.cpu()
+    sums = (book.keys.cpu()[expected] * (expected >= 0)).sum(1)
+    torch.testing.assert_close(means[:, 0], sums / (expected >= 0).sum(1).clamp(min=1))
+
+
 def test_keys_past_32_bits(backend):
     x = sparse([(1, 2047, 2047, 2046), (0, 0, 0, 1)], [1, 1], (2048,) * 3, backend.device, 2)
     book = vt.rulebook(x, 1)

@@ -9,6 +9,7 @@ from torch import Tensor
 from voxtile.activation.ops import GRADIENT as RELU_GRADIENT
 from voxtile.epilogue import Epilogue
 from voxtile.gemm import portable
+from voxtile.gemm.layer_gradients import layer_gradients
 from voxtile.gemm.product import product
 from voxtile.runtime.operator import Operator
 
@@ -57,14 +58,23 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(a if for_b else None, b if for_a else None, output if relu else None)
 
 
+def _in_one_pass(grad: Tensor, a: Tensor, b: Form, for_bias: bool) -> tuple[Tensor, Any] | None:
+    if torch.is_grad_enabled() or len(b.shape) != 2 or not MATMUL.runs_directly(grad, a):
+        return None
+    shape, bias_dtype = b.shape[::-1] if b.transposed else b.shape, a.dtype if for_bias else None
+    found = layer_gradients(grad, a, shape, a.dtype, bias_dtype, turned=not b.transposed)
+    return (found[0].mT, found[1]) if found and b.transposed else found
+
+
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     (a, b, activated), (a_form, b_form, bias_shape) = ctx.saved_tensors, ctx.forms
     for_a, for_b, for_bias = ctx.needs_input_grad[:3]
     if activated is not None:
         grad = RELU_GRADIENT(grad, activated.detach())
     grad_a = left_gradient(grad, a_form, b, ctx.sparse) if for_a else None
-    grad_b = right_gradient(grad, a, b_form, ctx.sparse) if for_b else None
-    return grad_a, grad_b, grad.sum_to_size(bias_shape) if for_bias else None, None, None
+    found = _in_one_pass(grad, a, b_form, for_bias) if for_b and ctx.sparse else None
+    grad_b, sums = found or (right_gradient(grad, a, b_form, ctx.sparse) if for_b else None, grad)
+    return grad_a, grad_b, sums.sum_to_size(bias_shape) if for_bias else None, None, None
 
 
 MATMUL = Operator(

@@ -36,29 +36,23 @@ def _folds(a: Tensor, weights: Sequence[Tensor], addends: Sequence[Tensor | None
     )
 
 
-def _is_tracked(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-
-
 def _is_left_to_pytorch(
     a: Tensor, b: Tensor, bias: Tensor | None, relu: bool, sparse: bool
 ) -> bool:
     """Whether our kernels would save less than their plans and gradients cost the host."""
     if device.kernel_chip(a.device) is None:
         return True
-    if a.dtype == torch.int8:
+    if sparse or a.dtype == torch.int8:
         return False
-    is_aligned = (a.shape[-1] | b.shape[-1]) % 8 == 0
-    if sparse:  # the choice must not depend on the number of rows
-        return a.itemsize == 2 and is_aligned and not relu and _is_tracked(a, b)
     rows, depth = typical_rows(a.shape[-2]), a.shape[-1]
     size = a.shape[:-2].numel() * rows * depth
     work = max(size * b.shape[-1], rows * b.numel())
     elements = size + b.numel() + work // max(depth, 1)
     is_short = work < TRAINING_FACTOR * LEAST_WORK and elements < FEW_ELEMENTS
-    if work < LEAST_WORK or (is_short and _is_tracked(a, b)):
+    trains = torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
+    if work < LEAST_WORK or (is_short and trains):
         return True
-    gradients_may_gain = a.itemsize == 2 and not is_aligned
+    gradients_may_gain = a.itemsize == 2 and (depth | b.shape[-1]) % 8
     if gradients_may_gain or not all(t is None or is_plain(t) for t in (a, b, bias)):
         return False
     return runs_on_pytorch(call_of(a, b, bias, relu, sparse, a.dtype))

@@ -146,6 +146,44 @@ def spread_shares(
     tl.store(out + row * WIDTH + columns, share, (row < rows) & real)
 
 
+@Kernel
+def index_sorted(
+    given: tl.tensor,
+    step: tl.int32,
+    rows: tl.int32,
+    groups: tl.int32,
+    owners: tl.tensor,
+    order: tl.tensor,
+    offsets: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Each lane serves one row, and searches for the start of one group."""
+    lane = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(order + lane, lane, lane < rows)
+    tl.store(owners + lane, tl.load(given + lane * step, lane < rows), lane < rows)
+    low, high = tl.zeros_like(lane), tl.where(lane <= groups, rows, 0).to(tl.int64)
+    while tl.max(high - low) > 0:
+        middle = (low + high) // 2
+        is_before = tl.load(given + middle * step, low < high, other=groups) < lane
+        low, high = (
+            tl.where(is_before & (low < high), middle + 1, low),
+            tl.where(is_before, high, middle),
+        )
+    tl.store(offsets + lane, low, lane <= groups)
+
+
+_INDEX = index_sorted.bind(BLOCK=THREADS)
+
+
+def sorted_segments(given: Tensor, groups: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The fields of `Segments`, for owners that are in order."""
+    rows, new = given.shape[0], given.new_empty
+    fields = new(rows), new(rows, dtype=torch.int64), new(groups + 1, dtype=torch.int64)
+    programs = ceil_div(max(rows, groups + 1), THREADS)
+    _INDEX.launch(programs, (given, given.stride(0), rows, groups, *fields))
+    return fields
+
+
 def launch(
     values: Tensor,
     order: Tensor,

@@ -34,6 +34,8 @@ class Segments(NamedTuple):
     @staticmethod
     def of(owners: Tensor, groups: int, is_sorted: bool = False) -> "Segments":
         with torch.inference_mode(False):  # the result is cached, and autograd may need it later
+            if is_sorted and device.kernel_chip(owners.device) is not None:
+                return Segments(*_kernels().sorted_segments(owners, groups))
             owners = owners.clone()
             if is_sorted:
                 ranked, order = owners, torch.arange(len(owners), device=owners.device)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from voxtile.dtypes import widened
 from voxtile.epilogue import NO_EPILOGUE, Epilogue
+from voxtile.gemm.layer_gradients import layer_gradients
 from voxtile.gemm.portable import unrounded_product
 from voxtile.gemm.product import product
 from voxtile.runtime import device
@@ -75,14 +76,25 @@ def gradients(
     to_fine: bool,
     for_rows: bool,
     weight_dtype: torch.dtype,
-) -> tuple[Tensor | None, Tensor | None]:
-    """Those of rows with `channels` channels and, if the rows are given, of the weight."""
+    bias_dtype: torch.dtype | None = None,
+) -> tuple[Tensor | None, ...]:
+    """Of rows with `channels` channels, the weight if they are given, and a bias with a dtype."""
     grad, view = grad.contiguous(), weight_view(weight.shape, channels, True)
     grad_rows = _multiply(grad, weight, view, book, not to_fine, NO_EPILOGUE) if for_rows else None
     if rows is None:
-        return grad_rows, None
-    if book.is_pointwise and view.groups == 1:
-        return grad_rows, unrounded_product(grad.mT, rows).to(weight_dtype).view(view.stored)
+        grad_weight = None
+    elif not book.is_pointwise or view.groups > 1:
+        grad_weight = _weight_gradient(grad, rows, view, book, to_fine, weight_dtype)
+    elif both := layer_gradients(grad, rows, view.stored, weight_dtype, bias_dtype):
+        return grad_rows, *both
+    else:
+        grad_weight = unrounded_product(grad.mT, rows).to(weight_dtype).view(view.stored)
+    return grad_rows, grad_weight, None if bias_dtype is None else column_sums(grad)
+
+
+def _weight_gradient(
+    grad: Tensor, rows: Tensor, view: WeightView, book: Rulebook, to_fine: bool, dtype: torch.dtype
+) -> Tensor:
     # The weight gradient pairs every coarse row with the merged fine rows.
     table, fine = book.to_coarse, book.gather(grad if to_fine else rows, False)[0]
     pair = (fine, rows) if to_fine else (grad, fine)
@@ -92,8 +104,8 @@ def gradients(
         path = device.kernels("sparse.conv.cpu_weight")
     else:
         path = portable
-    grad_weight = path.weight_gradient(*pair, table, not to_fine, view, weight_dtype)
-    return grad_rows, grad_weight
+    found: Tensor = path.weight_gradient(*pair, table, not to_fine, view, dtype)
+    return found
 
 
 def product_along(
@@ -111,9 +123,10 @@ class _Convolution(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, weight: Tensor, *rest: Any) -> Tensor:
         """`rest` is the epilogue's bias, shift and residual, then what has no gradient."""
         book, to_fine, epilogue = rest[3]
-        cast = weight.to(rows.dtype)
+        cast = weight if weight.dtype is rows.dtype else weight.to(rows.dtype)
         out = product_along(rows, cast, book, to_fine, epilogue)
-        ctx.way = rows.shape[1], book, to_fine, weight.dtype
+        ctx.way = rows.shape[1], book, to_fine
+        ctx.dtypes = weight.dtype, rest[0].dtype if ctx.needs_input_grad[2] else None
         paired = rows if ctx.needs_input_grad[1] else None
         ctx.save_for_backward(paired, cast, epilogue.scale, out if epilogue.relu else None)
         return out
@@ -122,17 +135,16 @@ class _Convolution(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("sparse convolution")
         rows, weight, scale, activated = ctx.saved_tensors
-        for_rows, _, for_bias, for_shift, for_residual, _ = ctx.needs_input_grad
+        for_rows, _, _, for_shift, for_residual, _ = ctx.needs_input_grad
         if activated is not None:
             grad = torch.ops.aten.threshold_backward(grad, activated, 0)
         grad_residual = grad if for_residual else None
         grad_shift = column_sums(grad) if for_shift else None
         if scale is not None:
             grad = (grad * scale).to(grad.dtype)
-        grad_bias = column_sums(grad) if for_bias else None
-        channels, book, to_fine, dtype = ctx.way
-        grads = gradients(grad, rows, weight, channels, book, to_fine, for_rows, dtype)
-        return *grads, grad_bias, grad_shift, grad_residual, None
+        channels, book, to_fine = ctx.way
+        grads = gradients(grad, rows, weight, channels, book, to_fine, for_rows, *ctx.dtypes)
+        return *grads, grad_shift, grad_residual, None
 
 
 _apply = quick_apply(_Convolution)

@@ -15,6 +15,7 @@ from voxtile.sparse.rulebook.tiled import TILE_ROWS
 # In half-precision multiplications, counted as if every tap were occupied. Packing a row into tiles
 # takes about as long as the first, and the host needs about as long as the second to start a sort.
 PACKING_WORK, SORTING_WORK = 2**18, 2**35
+LEAST_SKIPPING_TAPS = 16  # from here on, tiles that skip idle taps repay packing at any width
 # Rows, columns, and the most programs for each multiprocessor at which they beat the next entry.
 SMALL_PROGRAMS: dict[tuple[int, str], tuple[tuple[int, int, float], ...]] = {
     (2, "ieee"): ((64, 32, 1), (64, 64, 1.5), (64, 128, 1.75), (128, 128, 2)),

@@ -231,10 +231,12 @@ def _plan(
 
 def _sources(table: TiledTable, plan: _Plan) -> tuple[Tensor | None, ...]:
     """A table that layers do not share is prepared only as far as one product repays."""
-    if plan.is_narrow or (not table.is_shared and plan.row_work <= configs.PACKING_WORK):
+    is_light = not table.is_shared and plan.row_work <= configs.PACKING_WORK
+    skips_enough = table.has_idle_taps and table.taps >= configs.LEAST_SKIPPING_TAPS
+    if plan.is_narrow or (is_light and not skips_enough):
         return None, None, table.neighbours, table.row_count
-    is_sorted = table.is_shared or plan.row_work * table.capacity > configs.SORTING_WORK
-    return table.tiles if is_sorted else table.plain_tiles
+    is_long = not is_light and plan.row_work * table.capacity > configs.SORTING_WORK
+    return table.tiles if table.is_shared or is_long else table.plain_tiles
 
 
 def gather_multiply(

@@ -19,6 +19,7 @@ from voxtile.sparse.rulebook.tiled import TiledTable
 
 class DeviceSites(Sites):
     table_type = TiledTable
+    is_sorted = False
 
     def __init__(self, coords: Tensor, grid: Grid, chip: Chip) -> None:
         super().__init__(coords, grid)
@@ -72,7 +73,7 @@ class DeviceSites(Sites):
             bitmap.rank(lookup, layout, level, header)
         far = self._counted(header, grid)
         plan.variant.launch(programs, (*shared, 0, far.coords))
-        far.header, far._lookup = header, (lookup, *layout)
+        far.header, far._lookup, far.is_sorted = header, (lookup, *layout), True
         return far
 
     def table(self, targets: Self, rule: TapRule, identity_tap: int | None = None) -> TiledTable:
@@ -84,6 +85,8 @@ class DeviceSites(Sites):
         plan.variant.launch(
             plan.programs(capacity), (*places, *lookup, neighbours, masks, capacity)
         )
-        return self.table_type(
+        table = self.table_type(
             neighbours, identity_tap, masks, rule.geometry, targets.header, self.chip
         )
+        table.has_idle_taps = targets.is_sorted and taps >= 2 * rule.fan_out
+        return table

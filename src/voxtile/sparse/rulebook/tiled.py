@@ -101,6 +101,7 @@ class TiledTable(Table):
     """
 
     is_fixed = False  # in a captured graph, whose kernels may depend on the capacity
+    has_idle_taps = False  # adjacent rows leave most taps empty, and the same ones
 
     def __init__(
         self,
