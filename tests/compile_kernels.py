@@ -200,6 +200,7 @@ def exercise_products(rows):
     x = sites(rows, 3)
     for dtype, layer in [
         (torch.float16, vt.nn.Linear(256, 128)),
+        (torch.bfloat16, vt.nn.Linear(83, 150)),
         (torch.float16, vt.nn.Linear(131, 259)),
         (torch.float32, vt.nn.Linear(64, 64, activation="relu")),
         (torch.float32, vt.nn.MLP(3, 64, 32)),

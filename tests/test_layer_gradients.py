@@ -33,7 +33,8 @@ def gradients(kind, layer, rows, grad):
         (0, 8, 8, True, "rows"),
         (1, 1, 1, True, "rows"),
         (577, 48, 20, True, "rows"),
-        (130, 131, 259, True, "offset"),
+        (130, 131, 67, True, "offset"),
+        (70, 136, 264, True, "rows"),
         (1100, 16, 64, False, "stepped"),
     ],
 )

@@ -200,7 +200,7 @@ class Recorder(TorchDispatchMode):
     def _reach(self, handle: Tensor, near: Tensor, flat: list[int], extra: Any = None) -> None:
         domain = domain_of(handle)
         if domain not in self.domains:
-            way = self.level_at(near), geometry_of(flat), None if extra is None else tuple(extra)
+            way = self.level_at(near), geometry_of(*flat), None if extra is None else tuple(extra)
             self.domains.append(domain)
             self.levels.append(Level(Value(None), domain.sites.rows, *way))
         self._values[handle] = self.levels[self.level_at(handle)].handle
@@ -215,7 +215,7 @@ class Recorder(TorchDispatchMode):
         others = (value for key, value in arguments.items() if key not in ("rows", "residual"))
         if any(map(self._has_rows, others)):
             self.refuse("mixes rows, which it uses as a layer's weights")
-        if name == "convolve":
+        if name in ("convolve", "convolve_tracked"):
             call.function, call.args = convolution.run, convolution.grouped(*call.args)
         if name in ("dense", "pool_samples"):
             self.pinned.update(range(len(self.domains[0].sites.grid) if name == "dense" else 1))

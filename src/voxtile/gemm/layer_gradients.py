@@ -7,7 +7,8 @@ from torch import Tensor
 
 from voxtile.runtime import device
 
-MOST_WEIGHTS = 2**18  # past this, cuBLAS's quicker product repays its host time
+# cuBLAS is quicker for more weights than these, where rows are whole loads and where they are not.
+MOST_ALIGNED, MOST_MISALIGNED = 2**17, 2**14
 
 
 def layer_gradients(
@@ -22,10 +23,10 @@ def layer_gradients(
 
     Each is rounded once. None where the kernel does not serve, whatever the number of rows.
     """
-    chip, outputs = device.kernel_chip(grad.device), grad.shape[1]
+    chip, outputs, inputs = device.kernel_chip(grad.device), grad.shape[1], rows.shape[1]
     if chip is None or not chip.is_hopper or grad.itemsize != 2:
         return None
-    if not 0 < outputs * rows.shape[1] <= MOST_WEIGHTS:
+    if not 0 < outputs * inputs <= (MOST_MISALIGNED if (outputs | inputs) % 8 else MOST_ALIGNED):
         return None
     for_weight = grad.new_empty(shape, dtype=dtype)
     for_bias = None if bias_dtype is None else grad.new_empty(outputs, dtype=bias_dtype)

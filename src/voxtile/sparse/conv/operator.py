@@ -8,7 +8,7 @@ from torch import Tensor
 from voxtile.dtypes import widened
 from voxtile.epilogue import Epilogue
 from voxtile.sparse.conv.autograd import gradients, product_along
-from voxtile.sparse.rulebook.traced import ROUTE, Route, operator
+from voxtile.sparse.rulebook.traced import ROUTE, Route, bare_operator, operator
 
 ROUTED = len(Route._fields)
 
@@ -21,6 +21,14 @@ def run(rows: Tensor, weight: Tensor, route: Route, epilogue: Epilogue) -> Tenso
 def grouped(rows: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Route, Epilogue]:
     """The operator's arguments as `run` takes them."""
     return rows, weight, Route(*rest[:ROUTED]), Epilogue(*rest[ROUTED:])
+
+
+def _convolve(*arguments: Any) -> Tensor:
+    return run(*grouped(*arguments))
+
+
+def _fake(rows: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+    return rows.new_empty(Route(*rest[:ROUTED]).rows, weight.shape[0])
 
 
 def _gradients(grad: Tensor, rows: Tensor, weight: Tensor, *rest: Any) -> list[Tensor]:
@@ -58,16 +66,24 @@ _GRADIENTS = operator(
     _fake_gradients,
 )
 operator(
+    "convolve_tracked",
+    f"(Tensor rows, Tensor weight, {ROUTE}, Tensor? bias) -> Tensor",
+    _convolve,
+    _fake,
+).register_autograd(_backward, setup_context=_keep)
+bare_operator(
     "convolve",
     f"(Tensor rows, Tensor weight, {ROUTE}, Tensor? bias, Tensor? scale, Tensor? shift,"
     " Tensor? residual, Tensor? mean, Tensor? variance, float eps, bool relu) -> Tensor",
-    lambda *arguments: run(*grouped(*arguments)),
-    lambda rows, weight, *rest: rows.new_empty(Route(*rest[:ROUTED]).rows, weight.shape[0]),
-).register_autograd(_backward, setup_context=_keep)
+    _convolve,
+    _fake,
+)
 
 
 def convolve_traced(rows: Tensor, weight: Tensor, route: Route, epilogue: Epilogue) -> Tensor:
     """With gradients, only the bias is ours. The compiler fuses the rest."""
-    inner = Epilogue(epilogue.bias) if torch.is_grad_enabled() else epilogue
-    out: Tensor = torch.ops.voxtile.convolve(rows, weight, *route, *inner)
-    return out if inner is epilogue else Epilogue(None, *epilogue[1:]).apply(out).to(out.dtype)
+    if not torch.is_grad_enabled():
+        out: Tensor = torch.ops.voxtile.convolve(rows, weight, *route, *epilogue)
+        return out
+    out = torch.ops.voxtile.convolve_tracked(rows, weight, *route, epilogue.bias)
+    return Epilogue(None, *epilogue[1:]).apply(out).to(out.dtype)

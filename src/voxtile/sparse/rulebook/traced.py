@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from voxtile.runtime.compiling import remembered
 from voxtile.sparse.geometry import Geometry, Grid, far_grid, within_limits
 from voxtile.sparse.rulebook.domain import Domain, Step
 
@@ -35,22 +36,36 @@ def domain_of(handle: Tensor) -> Domain:
     return domain
 
 
+# Rulebooks are built on demand, with host reads, so the compiler must not replay these operators.
+_TAGS = [torch.Tag.cudagraph_unsafe]
+_LIBRARY = torch.library.Library("voxtile", "FRAGMENT")
+
+
 def operator(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """Rulebooks are built on demand, with host reads, so the compiler must not replay these."""
     definition = torch.library.custom_op(
-        f"voxtile::{name}", run, mutates_args=(), schema=schema, tags=[torch.Tag.cudagraph_unsafe]
+        f"voxtile::{name}", run, mutates_args=(), schema=schema, tags=_TAGS
     )
     definition.register_fake(fake)
     return definition
+
+
+def bare_operator(
+    name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]
+) -> None:
+    """For calls that autograd never follows. Dispatch then takes a third of the time."""
+    _LIBRARY.define(name + schema, tags=[torch.Tag.pt2_compliant_tag, *_TAGS])
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"voxtile::{name}", fake, lib=_LIBRARY)
 
 
 def _flat(geometry: Geometry) -> list[int]:
     return [*geometry.kernel, *geometry.stride, *geometry.padding, *geometry.dilation]
 
 
-def geometry_of(flat: Sequence[int]) -> Geometry:
+@remembered
+def geometry_of(*flat: int) -> Geometry:
     axes = len(flat) // 4
-    return Geometry(*(tuple(flat[part * axes : (part + 1) * axes]) for part in range(4)))
+    return Geometry(*(flat[part * axes : (part + 1) * axes] for part in range(4)))
 
 
 def _some_rows(*sources: Tensor) -> Any:
@@ -64,35 +79,37 @@ def _enter(coords: Tensor, grid: Sequence[int]) -> Tensor:
 
 
 def _reach(near: Tensor, flat: Sequence[int], extra: Sequence[int] | None) -> Tensor:
-    start, geometry = domain_of(near), geometry_of(flat)
+    start, geometry = domain_of(near), geometry_of(*flat)
     step = start.coarser(geometry) if extra is None else start.finer(geometry, tuple(extra))
     return handle_of(step.domain)
 
 
 def _fake_reach(near: Tensor, flat: Sequence[int], extra: Sequence[int] | None) -> Tensor:
-    return _blank(near, _some_rows(near), far_grid(geometry_of(flat), tuple(near.shape[2:]), extra))
+    return _blank(
+        near, _some_rows(near), far_grid(geometry_of(*flat), tuple(near.shape[2:]), extra)
+    )
 
 
-operator(
+bare_operator(
     "sites",
     "(Tensor coords, SymInt[] grid) -> Tensor",
     _enter,
     lambda coords, grid: _blank(coords, coords.shape[0], grid),
 )
-operator("reach", "(Tensor near, int[] geometry, int[]? extra) -> Tensor", _reach, _fake_reach)
-operator(
+bare_operator("reach", "(Tensor near, int[] geometry, int[]? extra) -> Tensor", _reach, _fake_reach)
+bare_operator(
     "union",
     "(Tensor[] handles) -> Tensor",
     lambda handles: handle_of(Domain.union(*map(domain_of, handles))),
     lambda handles: _blank(handles[0], _some_rows(*handles), handles[0].shape[2:]),
 )
-operator(
+bare_operator(
     "picked",
     "(Tensor handle, Tensor rows) -> Tensor",
     lambda handle, rows: handle_of(domain_of(handle).picked(rows)),
     lambda handle, rows: _blank(handle, rows.shape[0], handle.shape[2:]),
 )
-operator(
+bare_operator(
     "coords",
     "(Tensor handle) -> Tensor",
     lambda handle: domain_of(handle).on_stream().coords.clone(),
@@ -109,7 +126,7 @@ class Route(NamedTuple):
     to_fine: bool
 
     def step(self) -> Step:
-        near, geometry = domain_of(self.near), geometry_of(self.geometry)
+        near, geometry = domain_of(self.near), geometry_of(*self.geometry)
         if self.far is None:
             return near.submanifold(geometry)
         return near.onto(domain_of(self.far), geometry, self.to_fine)
