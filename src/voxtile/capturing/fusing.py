@@ -5,12 +5,11 @@ from collections.abc import Sequence
 
 import torch
 
-from voxtile.activation.ops import RELU
 from voxtile.capturing.tape import Call, Value
 from voxtile.epilogue import Epilogue
 
 aten = torch.ops.aten
-_RELUS = aten.relu.default, aten.relu_.default, RELU.registered
+_RELUS = aten.relu.default, aten.relu_.default
 
 
 def _absorbed(
