@@ -35,6 +35,21 @@ def test_nearby_row_counts_in_a_chain(backend):
     backend.assert_ran("chain_tiles")
 
 
+@pytest.mark.parametrize("width", [9, 16])
+@pytest.mark.parametrize("storage", ["rows", "columns"])
+def test_nearby_row_counts_in_a_chains_gradients(kernels, width, storage):
+    def matrix(*shape, storage="rows"):
+        return ternary(shape, torch.float16, kernels.device, storage)
+
+    weights = [t.requires_grad_() for t in (matrix(width, 20), matrix(20, width), matrix(20))]
+    for rows in 264, 257, 271, 256:
+        leaves = a, b0, b1, bias = matrix(rows, width).requires_grad_(), *weights
+        outs = vt.matmul_chain(a, b0, b1, add0=bias), exact_chain(a, b0, b1, [bias])
+        grad = matrix(rows, width, storage=storage)
+        assert all(map(torch.equal, *(torch.autograd.grad(out, leaves, grad) for out in outs)))
+    kernels.assert_ran("chain_gradient_tiles")
+
+
 def test_nearby_row_counts_share_one_choice(kernels, monkeypatch):
     choose, problems = costs.choose, []
     monkeypatch.setattr(

@@ -40,6 +40,10 @@ class Chain(NamedTuple):
     def matrices(self) -> list[Matrix]:
         return list(map(matrix, self.operands))
 
+    def typical(self) -> "Chain":
+        a, *rest = self.operands
+        return self._replace(operands=(with_typical_rows(a, rest[:2], rest[2:]), *rest))
+
     def sizes(self) -> tuple[int, int, int, int]:
         a, _, b1 = self.matrices()[:3]
         return a.shape[-2], b1.shape[-2], a.shape[-1], b1.shape[-1]
@@ -119,10 +123,7 @@ def fused_plan(*arguments: Any) -> Callable[..., Tensor] | None:
     """For the arguments of `chained_product`: a function of its tensors, if one kernel pays."""
     *tensors, relu, sparse = arguments
     chain = chain_of(*tensors, relu=relu, any_rows=sparse)
-    if chain is None:
-        return None
-    a, *rest = chain.operands
-    return plan(chain._replace(operands=(with_typical_rows(a, rest[:2], rest[2:]), *rest)))
+    return None if chain is None else plan(chain.typical())
 
 
 def chained_product(

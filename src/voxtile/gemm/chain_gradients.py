@@ -3,15 +3,29 @@
 import math
 from collections.abc import Callable
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from voxtile.gemm.chain import Chain, chain_of
 from voxtile.gemm.configs import ChainConfig, gradient_config
-from voxtile.gemm.matrices import Facts, Matrix, Shape, addressing, batch_of, facts, matrix
+from voxtile.gemm.copies import Operand
+from voxtile.gemm.matrices import (
+    Facts,
+    Matrix,
+    Shape,
+    addressing,
+    batch_of,
+    facts,
+    matrix,
+    with_typical_rows,
+)
 from voxtile.gemm.tile_padding import TilePadding
 from voxtile.runtime.indexing import VECTOR_BYTES, ceil_div
+
+if TYPE_CHECKING:
+    from voxtile.runtime.launch import Variant
 
 Gradients = list[Tensor | None]  # of a, b0, b1, and the first and second addend
 LEAST_STEPS_IN_A_PART = 4
@@ -53,18 +67,20 @@ def _sweep(
     *operands, first, second = map(_with_parts, inputs)
     whole, vector = (for_a, *operands, for_grad, row_sums), VECTOR_BYTES // chain.dtype.itemsize
     places = addressing((*batch, parts), vector, whole, (first, second))
-    variant = chain_gradient_tiles.bind(
-        *((n, k, o, parts), places.batch, places.steps),
-        **places.constants(padding),
-        **chain.constants(config),
-    )
+    constants = places.constants(padding) | chain.constants(config)
 
-    def run(*tensors: Tensor) -> list[Tensor | None]:
+    @lru_cache(maxsize=1)
+    def variant(n: int) -> "Variant":
+        return chain_gradient_tiles.bind((n, k, o, parts), places.batch, places.steps, **constants)
+
+    def run(rows: int, *tensors: Tensor) -> list[Tensor | None]:
+        height, length = (m, rows) if for_weights else (rows, n)
         results = [
-            tensors[0].new_empty((*batch, parts, m, width), dtype=dtype) if needed else None
+            tensors[0].new_empty((*batch, parts, height, width), dtype=dtype) if needed else None
             for width, dtype, needed in wanted
         ]
-        variant.launch(bands * parts, (*results, *tensors, m))
+        programs = math.prod(batch) * ceil_div(height, config.rows) * parts
+        variant(length).launch(programs, (*results, *tensors, height))
         return results
 
     return run
@@ -92,7 +108,8 @@ def plan(
     across = [shape is not None and shape[0] > 1 for shape in shapes]
 
     batch = batch_of(a, b0, b1)
-    operands = [chain.streamed(source) for source in (a, b0, b1, matrix(grad_facts))]
+    sources = a, b0, b1, matrix(grad_facts)
+    operands = [chain.streamed(source) for source in sources]
     of_a, of_b0, of_b1, of_grad = (operand.matrix for operand in operands)
     shared = [math.prod(x.shape[:-2]) < math.prod(batch) for x in (a, b0, b1)]
 
@@ -120,16 +137,26 @@ def plan(
         )
 
     def run(*tensors: Tensor) -> Gradients:
-        a, b0, b1, grad = (x.of(t) for x, t in zip(operands, tensors, strict=False))
+        a, b0, b1, grad = (
+            (x if x.copy is None or t.shape == source.shape else _streamed(chain, facts(t))).of(t)
+            for x, source, t in zip(operands, sources, tensors, strict=False)
+        )
+        rows, rest = tensors[0].shape[-2], tensors[4:]
         grad_a = grad_b0 = grad_b1 = row_sums = column_sums = None
         if for_rows is not None:
-            grad_a, _, row_sums = map(_total, for_rows(a, b0, b1, grad, *tensors[4:]))
+            grad_a, _, row_sums = map(_total, for_rows(rows, a, b0, b1, grad, *rest))
         if for_columns is not None:
-            grad_b0, grad_b1, column_sums = map(_total, for_columns(b0, a, grad, b1, *tensors[4:]))
+            grad_b0, grad_b1, column_sums = map(_total, for_columns(rows, b0, a, grad, b1, *rest))
             grad_b0, column_sums = (t if t is None else t.mT for t in (grad_b0, column_sums))
         return [grad_a, grad_b0, grad_b1, *(column_sums if x else row_sums for x in down)]
 
     return run
+
+
+@lru_cache(maxsize=1024)
+def _streamed(chain: Chain, exact: Facts) -> Operand:
+    """A copy is for one exact size, where a plan is for all that have its typical rows."""
+    return chain.streamed(matrix(exact))
 
 
 def _total(parts: Tensor | None) -> Tensor | None:
@@ -147,5 +174,10 @@ def fused_gradients(
 ) -> Gradients | None:
     """Before any sum over broadcast axes, or None where the kernel does not serve."""
     chain = chain_of(*inputs, relu=relu, any_rows=False)
-    run = chain and plan(chain, facts(grad), needs, sparse)
+    if chain is None:
+        return None
+    typical, exact_grad = chain.typical(), facts(grad)
+    typical_grad = with_typical_rows(exact_grad, [], [])
+    is_shared = typical != chain and typical_grad != exact_grad
+    run = plan(*((typical, typical_grad) if is_shared else (chain, exact_grad)), needs, sparse)
     return run(*inputs[:3], grad, *inputs[3:]) if run else None
