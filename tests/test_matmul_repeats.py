@@ -8,8 +8,16 @@ from product_oracle import every_route, exact_chain, exact_product, ternary
 
 import voxtile as vt
 from voxtile.gemm import costs
+from voxtile.gemm.matrices import typical_rows
 
 pytestmark = pytest.mark.usefixtures("eager_kernels")
+
+
+def test_typical_rows_are_near_and_need_the_same_masks():
+    for rows in *range(9000), 200_000, 500_000, 2**30 - 1, 2**30 + 96:
+        typical = typical_rows(rows)
+        assert 0 <= rows - typical <= max(rows // 32, 15) and typical_rows(typical) == typical
+        assert all((rows % tile == 0) == (typical % tile == 0) for tile in (8, 16, 32, 64, 128))
 
 
 @pytest.mark.parametrize("storage", ["rows", "offset"])
@@ -20,7 +28,7 @@ def test_nearby_row_counts_on_every_route(kernels, monkeypatch, storage):
     b, bias = matrix(19, 21), matrix(21)
     first = matrix(130, 19, storage=storage)
     for route in every_route(monkeypatch, first, b, bias, configs=slice(-1, None)):
-        for rows in 136, 129, 143, 256, 257:
+        for rows in 138, 129, 143, 256, 257:
             a = matrix(rows, 19, storage=storage)
             assert torch.equal(vt.matmul(a, b, bias=bias), exact_product(a, b, bias)), route
     kernels.assert_ran("product_tiles", "pad_tiles")
@@ -42,7 +50,7 @@ def test_nearby_row_counts_in_a_chains_gradients(kernels, width, storage):
         return ternary(shape, torch.float16, kernels.device, storage)
 
     weights = [t.requires_grad_() for t in (matrix(width, 20), matrix(20, width), matrix(20))]
-    for rows in 264, 257, 271, 256:
+    for rows in 271, 257, 264, 256:
         leaves = a, b0, b1, bias = matrix(rows, width).requires_grad_(), *weights
         outs = vt.matmul_chain(a, b0, b1, add0=bias), exact_chain(a, b0, b1, [bias])
         grad = matrix(rows, width, storage=storage)
@@ -56,13 +64,13 @@ def test_nearby_row_counts_share_one_choice(kernels, monkeypatch):
         costs, "choose", lambda problem: problems.append(problem) or choose(problem)
     )
     a, b = (ternary(shape, torch.float16, kernels.device) for shape in [(143, 16), (16, 16)])
-    for rows in 130, 137, 143:
+    for rows in 131, 137, 143:
         vt.matmul(a[:rows], b)
     assert len(problems) == 1
 
 
 def test_a_good_call_lets_no_bad_one_through(backend):
-    a, b, bias = (torch.ones(s, device=backend.device) for s in [(140, 4), (4, 4), (129, 4)])
+    a, b, bias = (torch.ones(s, device=backend.device) for s in [(141, 4), (4, 4), (129, 4)])
     vt.matmul(a[:129], b, bias=bias)
     vt.matmul_chain(a[:129], b, b, add0=bias)
     with pytest.raises(ValueError, match="bias does not broadcast"):

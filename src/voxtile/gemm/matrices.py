@@ -115,8 +115,10 @@ def coarse(size: int) -> int:
 
 
 def typical_rows(rows: int) -> int:
-    """One count for many near it. A kernel that is planned for it has every mask that they need."""
-    return rows if rows <= TALLEST_TILE else coarse(rows) + (rows % TALLEST_TILE > 0)
+    """One count for many near it. The same tiles divide it, so it needs the same masks."""
+    if rows <= TALLEST_TILE:
+        return rows
+    return coarse(rows) | math.gcd(rows, TALLEST_TILE) % TALLEST_TILE
 
 
 def with_typical_rows(a: Any, weights: Sequence[Any], addends: Sequence[Any]) -> Facts:
