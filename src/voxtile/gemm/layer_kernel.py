@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from voxtile import tiles
-from voxtile.runtime.indexing import LEAST_SIDE, ceil_div, power_of_two
+from voxtile.runtime.indexing import ceil_div, tile_side
 from voxtile.runtime.launch import Kernel, Variant
 
 STEP_ROWS, LEAST_STEPS = 64, 4  # the steps that repay a part's sums
@@ -95,7 +95,7 @@ class _Plan(NamedTuple):
 
 @cache
 def _plan(outputs: int, inputs: int, has_bias: bool, turned: bool) -> _Plan:
-    tall, wide = (min(max(power_of_two(n), LEAST_SIDE), WIDEST_TILE) for n in (outputs, inputs))
+    tall, wide = (tile_side(n, WIDEST_TILE) for n in (outputs, inputs))
     sizes = {"OUTPUTS": outputs, "INPUTS": inputs}
     multiply = sum_row_products.bind(
         **sizes,

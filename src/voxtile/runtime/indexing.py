@@ -54,3 +54,8 @@ def merged_axes(shape: tuple[int, ...], strides: tuple[tuple[int, ...], ...]) ->
         elif size > 1:
             merged.append([size, *steps])
     return merged
+
+
+def tile_side(size: int, most: int) -> int:
+    """Of a product's tile that spans `size`, if one of at most `most` can."""
+    return min(max(power_of_two(size), LEAST_SIDE), most)

@@ -8,7 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 from voxtile.runtime.device import Chip
-from voxtile.runtime.indexing import LEAST_SIDE, ceil_div, power_of_two
+from voxtile.runtime.indexing import LEAST_SIDE, ceil_div, power_of_two, tile_side
 from voxtile.sparse.geometry import MAX_SITES
 from voxtile.sparse.rulebook.tiled import TILE_ROWS
 
@@ -44,10 +44,6 @@ class PairConfig(NamedTuple):
     precision: str
 
 
-def _side(channels: int, most: int) -> int:
-    return min(max(power_of_two(channels), LEAST_SIDE), most)
-
-
 def _fits(chip: Chip, step_bytes: int, stages: int) -> bool:
     # A gather's indices take half of the stages, so there are only half as many buffers.
     return step_bytes * (stages // 2 + 1) + INDEX_MEMORY <= chip.shared_memory
@@ -58,9 +54,9 @@ def gather_config(chip: Chip, size: int, precision: str, inputs: int, outputs: i
     """For elements of `size` bytes."""
     hopper = chip.is_hopper
     if hopper and precision == "split" and inputs >= 32:  # 64 rows leave registers for 128 columns
-        return GatherConfig(64, _side(outputs, 128), 32, 4, 5)
+        return GatherConfig(64, tile_side(outputs, 128), 32, 4, 5)
     weight_parts = 2 if precision == "split" else 1
-    columns = _side(outputs, 128 // weight_parts)
+    columns = tile_side(outputs, 128 // weight_parts)
     if hopper and size == 2 and outputs % 256 == 0:
         columns = 256
     depth = min(power_of_two(inputs), 128 // size)
@@ -118,7 +114,7 @@ def pair_config(
 ) -> PairConfig:
     """For elements of `size` bytes, and the channels of one group."""
     most = 128 if chip.shared_memory >= (96 if size == 2 else 200) * 1024 else 64
-    wide, deep = _side(outputs, most), _side(inputs, most)
+    wide, deep = tile_side(outputs, most), tile_side(inputs, most)
     blocks = groups * ceil_div(outputs, wide) * ceil_div(inputs, deep)
     # Pairs in a step, warps, stages, and programs for each multiprocessor.
     if wide * deep <= 32 * 32:
