@@ -44,7 +44,7 @@ def test_exact_sums(kernels, kind, dtype, count, inputs, outputs, bias, storage)
     rows, grad = (ternary((count, n), dtype, kernels.device, storage) for n in (inputs, outputs))
     for ours, exact in zip(*gradients(kind, layer, rows, grad), strict=True):
         assert ours.is_contiguous() and torch.equal(ours, exact.to(dtype))
-    kernels.assert_ran("sum_row_products", "add_row_products")
+    kernels.assert_ran("sum_row_products", "add_parts")
 
 
 def test_infinities_stay_in_their_own_gradients(kernels):

@@ -65,10 +65,14 @@ def test_random_batches_strides_and_addends(backend, seed):
     backend.assert_ran("chain_tiles")
 
 
-def test_a_long_sum_is_split_among_programs(kernels):
-    bias = ternary((24,), torch.float16, kernels.device)
-    check(operands((1001, 24, 8, 5), torch.float16, kernels.device), [bias])
-    assert kernels.launches["chain_gradient_tiles"] == 2
+@pytest.mark.parametrize(
+    ("storages", "bias_shape"),
+    [(("rows", "columns"), (24,)), (("columns", "rows"), (1, 24)), (("stepped", "columns"), ())],
+)
+def test_a_long_sum_is_split_among_programs(kernels, storages, bias_shape):
+    matrices = operands((1001, 24, 8, 5), torch.half, kernels.device, storages=("rows", *storages))
+    check(matrices, [ternary(bias_shape, torch.half, kernels.device)])
+    assert (kernels.launches["chain_gradient_tiles"], kernels.launches["add_parts"]) == (2, 1)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)

@@ -69,6 +69,25 @@ def dot_split(a: tl.tensor, b_high: tl.tensor, b_low: tl.tensor, total: tl.tenso
 
 
 @triton.jit
+def sum_parts(
+    partials: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    element: tl.tensor,
+    real: tl.tensor,
+    size: tl.tensor,
+    STEP: tl.constexpr,
+) -> tl.tensor:
+    """Some elements of a split sum: rows start to end of [parts, size], in a fixed order."""
+    totals = tl.zeros((STEP, element.shape[0]), tl.float32)
+    for first in range(start, end, STEP):
+        part = (first + tl.arange(0, STEP))[:, None]
+        offsets = part.to(tl.int64) * size + element[None, :]
+        totals += tl.load(partials + offsets, (part < end) & real[None, :], other=0.0)
+    return tl.sum(totals, 0)
+
+
+@triton.jit
 def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """NaN wins, as in PyTorch."""
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)

@@ -18,6 +18,7 @@ from voxtile.gemm.matrices import (
     addressing,
     batch_of,
     facts,
+    lies_by_columns,
     matrix,
     with_typical_rows,
 )
@@ -108,8 +109,7 @@ def plan(
     across = [shape is not None and shape[0] > 1 for shape in shapes]
 
     batch = batch_of(a, b0, b1)
-    sources = a, b0, b1, matrix(grad_facts)
-    operands = [chain.streamed(source) for source in sources]
+    operands = [chain.streamed(source) for source in (a, b0, b1, matrix(grad_facts))]
     of_a, of_b0, of_b1, of_grad = (operand.matrix for operand in operands)
     shared = [math.prod(x.shape[:-2]) < math.prod(batch) for x in (a, b0, b1)]
 
@@ -136,33 +136,57 @@ def plan(
             repeated=sparse or shared[1] or shared[2],
         )
 
+    biases = [x for x, is_down in zip(addends, down, strict=True) if is_down]
+    total_columns = _batched_totals if batch else _finished_totals(chain, b0, b1, biases)
+
     def run(*tensors: Tensor) -> Gradients:
-        a, b0, b1, grad = (
-            (x if x.copy is None or t.shape == source.shape else _streamed(chain, facts(t))).of(t)
-            for x, source, t in zip(operands, sources, tensors, strict=False)
-        )
+        a, b0, b1, grad = map(Operand.of, operands, tensors)
         rows, rest = tensors[0].shape[-2], tensors[4:]
         grad_a = grad_b0 = grad_b1 = row_sums = column_sums = None
         if for_rows is not None:
             grad_a, _, row_sums = map(_total, for_rows(rows, a, b0, b1, grad, *rest))
         if for_columns is not None:
-            grad_b0, grad_b1, column_sums = map(_total, for_columns(rows, b0, a, grad, b1, *rest))
-            grad_b0, column_sums = (t if t is None else t.mT for t in (grad_b0, column_sums))
+            grad_b0, grad_b1, column_sums = total_columns(
+                *for_columns(rows, b0, a, grad, b1, *rest)
+            )
         return [grad_a, grad_b0, grad_b1, *(column_sums if x else row_sums for x in down)]
 
     return run
-
-
-@lru_cache(maxsize=1024)
-def _streamed(chain: Chain, exact: Facts) -> Operand:
-    """A copy is for one exact size, where a plan is for all that have its typical rows."""
-    return chain.streamed(matrix(exact))
 
 
 def _total(parts: Tensor | None) -> Tensor | None:
     if parts is None:
         return None
     return parts.squeeze(-3) if parts.shape[-3] == 1 else parts.sum(-3)
+
+
+def _batched_totals(*parts: Tensor | None) -> Gradients:
+    for_b0, for_b1, sums = map(_total, parts)
+    return [for_b0 if for_b0 is None else for_b0.mT, for_b1, sums if sums is None else sums.mT]
+
+
+def _finished_totals(
+    chain: Chain, b0: Matrix, b1: Matrix, biases: list[Matrix]
+) -> Callable[..., Gradients]:
+    """As `_batched_totals` with no batch, and already of the inputs' dtype and order."""
+    from voxtile.gemm.parts_kernel import finish_sums  # imports Triton
+
+    n, turned = b1.shape[0], (not lies_by_columns(b0.strides), lies_by_columns(b1.strides))
+    dense = [
+        (x.shape, (1, x.shape[0]) if lies_by_columns(x.strides) else (x.shape[1], 1))
+        for x in (b0, b1)
+    ]
+    # Any other addend takes a further sum, before which nothing may be rounded.
+    is_final = all(bias.shape == (n,) for bias in biases)
+    sums_shape, sums_dtype = ((n,), chain.dtype) if is_final else ((1, n), torch.float32)
+
+    def run(of_b0: Tensor, of_b1: Tensor, of_sums: Tensor | None) -> Gradients:
+        for_b0, for_b1 = (of_b0.new_empty_strided(*each, dtype=chain.dtype) for each in dense)
+        sums = None if of_sums is None else of_sums.new_empty(sums_shape, dtype=sums_dtype)
+        finish_sums((of_b0, for_b0), (of_b1, for_b1), (of_sums, sums), turned)
+        return [for_b0, for_b1, sums]
+
+    return run
 
 
 def fused_gradients(

@@ -42,14 +42,22 @@ def _gradients_by_products(
 def _needed(grads: Sequence[Any], inputs: Sequence[Any], needs: Sequence[bool]) -> list[Tensor]:
     """Summed over the axes along which their inputs were broadcast."""
     pairs = compress(zip(grads, inputs, strict=True), needs)
-    return [grad.sum_to_size(like.shape) for grad, like in pairs]
+    return [x if x.shape == like.shape else x.sum_to_size(like.shape) for x, like in pairs]
+
+
+def _allocate_like(like: Tensor) -> Tensor:
+    if Form.of(like).transposed:
+        return like.new_empty(like.mT.shape).mT
+    return like.new_empty(like.shape)
+
+
+def _lies_like(values: Tensor, like: Tensor) -> bool:
+    """Whether `values` has the strides that `_allocate_like` gives."""
+    return (values.mT if Form.of(like).transposed else values).is_contiguous()
 
 
 def _allocate_gradients(grad: Tensor, *arguments: Any) -> list[Tensor]:
-    return [
-        like.new_empty(like.mT.shape).mT if Form.of(like).transposed else like.new_empty(like.shape)
-        for like in compress(arguments, arguments[-1])
-    ]
+    return list(map(_allocate_like, compress(arguments, arguments[-1])))
 
 
 def _gradients(grad: Tensor, *arguments: Any) -> list[Tensor]:
@@ -59,14 +67,11 @@ def _gradients(grad: Tensor, *arguments: Any) -> list[Tensor]:
     found = _needed(
         grads or _gradients_by_products(grad, inputs, relu, sparse, needs), inputs, needs
     )
-    results = _allocate_gradients(grad, *arguments)
-    for place, (result, values) in enumerate(zip(results, found, strict=True)):
+    for place, (values, like) in enumerate(zip(found, compress(inputs, needs), strict=True)):
         shared = needs[4] and place == len(found) - 1  # both addends may have one gradient
-        if shared or (values.dtype, values.stride()) != (result.dtype, result.stride()):
-            result.copy_(values)
-        else:
-            results[place] = values
-    return results
+        if shared or values.dtype != like.dtype or not _lies_like(values, like):
+            found[place] = _allocate_like(like).copy_(values)
+    return found
 
 
 _REGISTERED_GRADIENTS = torch.library.custom_op(

@@ -1,41 +1,64 @@
 """Aligning copies of operands, made by the pad kernel."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from voxtile.gemm.matrices import Layout, Matrix, aligned_length
+from voxtile.gemm.matrices import Layout, Matrix, Shape, aligned_length
 from voxtile.padding.launches import Launch, pad_launch
 from voxtile.runtime.indexing import VECTOR_BYTES
 
 
+class Copy(NamedTuple):
+    """A dense copy that crops or fills with zeros. It suits any size that a plan serves."""
+
+    source: Matrix
+    dtype: torch.dtype
+    by_columns: bool
+    added: tuple[int, int]  # rows and columns
+
+    def result(self, shape: Shape) -> Matrix:
+        *batch, rows, columns = shape
+        rows, columns = rows + self.added[0], columns + self.added[1]
+        if self.by_columns:
+            return Matrix.dense(*batch, columns, rows).transposed()
+        return Matrix.dense(*batch, rows, columns)
+
+
+@lru_cache(maxsize=1024)
+def _launch(copy: Copy, shape: Shape) -> tuple[Matrix, Launch]:
+    source, (rows, columns) = copy.source._replace(shape=tuple(shape)), copy.added
+    if copy.by_columns:
+        source, rows, columns = source.transposed(), columns, rows
+    # With two more axes in front, no batch of matrices looks channels-last.
+    placed = (1, 1, *source.shape), (0, 0, *source.strides), copy.dtype, source.aligned
+    launch = pad_launch(*placed, (0, columns, 0, rows), ("constant",) * 2, None)
+    assert launch is not None, "no plan is made for an empty product"
+    return copy.result(shape), launch
+
+
 class Operand(NamedTuple):
-    """A matrix as a product will see it, and the launch that makes it so, if it is a copy."""
+    """A matrix as a product will see it, and the copy that makes it so, if there is one."""
 
     matrix: Matrix
-    copy: Launch | None = None
+    copy: Copy | None = None
 
     def of(self, tensor: Tensor) -> Tensor:
         if self.copy is None:
             return tensor
-        out = tensor.new_empty_strided(self.matrix.shape, self.matrix.strides)
-        self.copy.variant.launch(self.copy.programs, (out, tensor, None, None, 0))
+        result, launch = _launch(self.copy, tensor.shape)
+        out = tensor.new_empty_strided(result.shape, result.strides)
+        launch.variant.launch(launch.programs, (out, tensor, None, None, 0))
         return out
 
 
 def resized(
     source: Matrix, dtype: torch.dtype, by_columns: bool, rows: int, columns: int
 ) -> Operand:
-    """A dense copy, cropped or filled with zeros to the given size."""
-    if by_columns:
-        flipped, copy = resized(source.transposed(), dtype, False, columns, rows)
-        return Operand(flipped.transposed(), copy)
-    amounts = 0, columns - source.shape[-1], 0, rows - source.shape[-2]
-    # With two more axes in front, no batch of matrices looks channels-last.
-    shape, strides = (1, 1, *source.shape), (0, 0, *source.strides)
-    copy = pad_launch(shape, strides, dtype, source.aligned, amounts, ("constant",) * 2, None)
-    return Operand(Matrix.dense(*source.shape[:-2], rows, columns), copy)
+    copy = Copy(source, dtype, by_columns, (rows - source.shape[-2], columns - source.shape[-1]))
+    return Operand(copy.result(source.shape), copy)
 
 
 def widened(source: Matrix, dtype: torch.dtype, wanted: Layout | None = None) -> Operand:

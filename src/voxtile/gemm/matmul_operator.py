@@ -10,6 +10,7 @@ from voxtile.activation.ops import GRADIENT as RELU_GRADIENT
 from voxtile.epilogue import Epilogue
 from voxtile.gemm import portable
 from voxtile.gemm.layer_gradients import layer_gradients
+from voxtile.gemm.matrices import lies_by_columns
 from voxtile.gemm.product import product
 from voxtile.runtime.operator import Operator
 
@@ -22,8 +23,7 @@ class Form(NamedTuple):
 
     @staticmethod
     def of(tensor: Tensor) -> "Form":
-        by_columns = tensor.ndim >= 2 and tensor.stride(-2) == 1 and tensor.stride(-1) != 1
-        return Form(tensor.shape, by_columns)
+        return Form(tensor.shape, lies_by_columns(tensor.stride()))
 
 
 def allocate_product(a: Tensor, *rest: Tensor) -> Tensor:

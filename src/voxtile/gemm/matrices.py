@@ -101,6 +101,10 @@ class Matrix(NamedTuple):
         return Layout.one_column if across == 0 else layout
 
 
+def lies_by_columns(strides: Shape) -> bool:
+    return len(strides) >= 2 and strides[-2] == 1 and strides[-1] != 1
+
+
 def facts(tensor: Tensor | None, any_rows: bool = False) -> Facts:
     """The fields of a `Matrix`, as a plain tuple, which is quicker to make."""
     if tensor is None:

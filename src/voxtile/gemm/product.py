@@ -141,23 +141,13 @@ def plan_route(call: Call, problem: Problem, route: Route) -> Plan:
 
 
 @lru_cache(maxsize=1024)
-def _resized_plan(call: Call, route: Route, shape: torch.Size) -> Plan:
-    call = call._replace(a=matrix(call.a)._replace(shape=shape))
-    return plan_route(call, call.problem(), route)
-
-
-@lru_cache(maxsize=1024)
 def plan(call: Call) -> Plan:
     """It serves every call that has the same typical rows."""
     typical = call._replace(a=with_typical_rows(call.a, [call.b], [call.bias]))
     if typical != call:
         return plan(typical)
     problem = call.problem()
-    route = costs.choose(problem)
-    copies_rows = route.on_copies if isinstance(route, Library) else route.a != problem.a
-    if copies_rows:  # and a copy is for one exact size
-        return lambda a, b, epilogue: _resized_plan(call, route, a.shape)(a, b, epilogue)
-    return plan_route(call, problem, route)
+    return plan_route(call, problem, costs.choose(problem))
 
 
 def runs_on_pytorch(call: Call | None) -> bool:
