@@ -58,6 +58,8 @@ def _kind(variant, arguments):
     constants = variant.constants
     if "PRECISION" not in constants:
         return variant.kernel
+    if constants.get("MERGED", 1) > 1:
+        return "merged groups", arguments[0].itemsize
     return variant.kernel, arguments[0].itemsize, *map(constants.get, ("PRECISION", "num_stages"))
 
 
@@ -126,7 +128,7 @@ def exercise(rows, widths):
         coarse = vt.sparse_conv(wide, wide.features.new_zeros(2 * width, 3, 3, 3, width), stride=2)
         vt.rulebook(coarse, 3, submanifold=True).to_coarse  # noqa: B018
         vt.rulebook(wide, 3, 2).to_fine  # noqa: B018
-        for groups in 2, width:
+        for groups in 2, width // 2, width:
             train(wide, width, groups=groups)
 
 

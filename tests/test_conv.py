@@ -146,7 +146,11 @@ def test_epilogue(backend, learn_scale, dtype):
 @pytest.mark.parametrize("dtype", [*HALVES, torch.float32], ids=str)
 @pytest.mark.parametrize(
     ("groups", "inputs", "outputs"),
-    [(2, 8, 8), (8, 8, 8), (3, 3, 3), (3, 3, 6), (3, 9, 3), (2, 64, 40), (2, 36, 272), (264,) * 3],
+    [
+        *[(8, 8, 8), (3, 3, 3), (264, 264, 264)],  # depthwise
+        *[(2, 8, 8), (3, 3, 6), (3, 9, 3), (16, 64, 64), (24, 72, 120)],  # merged
+        *[(2, 64, 40), (2, 36, 272), (17, 68, 17)],
+    ],
 )
 def test_groups(backend, groups, inputs, outputs, dtype):
     layer = Layer("submanifold", (9, 9), (3, 3), (1, 1), (1, 1), (1, 1))
@@ -195,6 +199,33 @@ def test_groups_fuse_the_epilogue_and_keep_apart(backend, channels, groups):
     expected = torch.relu(product * scale + shift + x.features)
     assert out[0, 0].isnan()
     assert_near(out[:, channels // groups :], expected[:, channels // groups :], torch.float32)
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize(("groups", "inputs", "outputs"), [(2, 1, 3), (6, 3, 2), (8, 8, 16)])
+def test_special_values_stay_in_their_groups(backend, groups, inputs, outputs, dtype):
+    x = random_tensor(140, (400,), groups * inputs, backend.device, dtype)
+    rows = x.features.random_(-2, 3)
+    weight = rows.new_empty(groups * outputs, 3, inputs).random_(1, 3)
+    grad = rows.new_empty(len(rows), groups * outputs).random_(1, 3)
+    rows[5, 0], rows[77, -1], grad[9, -1] = torch.inf, torch.nan, -torch.inf
+    leaves = rows.requires_grad_(), weight.requires_grad_()
+    out = vt.submanifold_conv(x, weight, groups=groups).features
+    twins = [exact(leaf) for leaf in leaves]
+    places = x.coords[:, 1].cpu()
+    targets, sources = ((places - places[:, None]).abs() <= 1).nonzero().T
+    taps = twins[1].unflatten(0, (groups, -1))[:, :, places[sources] - places[targets] + 1]
+    terms = taps.movedim(2, 0) * twins[0][sources].unflatten(1, (groups, 1, -1))
+    expected = terms.new_zeros(out.shape).index_add(0, targets, terms.sum(3).flatten(1))
+    found = out, *torch.autograd.grad(out, leaves, grad)
+    wanted = expected, *torch.autograd.grad(expected, twins, grad.cpu().double())
+    for ours, theirs in zip(found[:2], wanted, strict=False):
+        torch.testing.assert_close(ours.cpu().double(), theirs, rtol=0, atol=0, equal_nan=True)
+    is_finite = wanted[2].isfinite()  # split float32 products may turn an infinity into NaN
+    assert torch.equal(found[2].isfinite().cpu(), is_finite)
+    assert torch.equal(found[2].cpu().double()[is_finite], wanted[2][is_finite])
+    backend.assert_ran("gather_tiles", "multiply_pairs")
 
 
 @pytest.mark.parametrize("kind", KINDS[1:])

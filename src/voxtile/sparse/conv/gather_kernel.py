@@ -5,6 +5,7 @@ from functools import cache, partial
 from typing import NamedTuple
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -14,7 +15,7 @@ from voxtile.runtime import device
 from voxtile.runtime.indexing import LEAST_SIDE, VECTOR_BYTES, ceil_div
 from voxtile.runtime.launch import Kernel, Variant
 from voxtile.sparse.conv import configs
-from voxtile.sparse.conv.operands import WeightView, aligned, aligned_channels
+from voxtile.sparse.conv.operands import WeightView, aligned, aligned_channels, block_diagonal
 from voxtile.sparse.rulebook.tiled import TILE_ROWS, TiledTable
 
 SPLIT_BLOCK = 32
@@ -49,6 +50,63 @@ def split_weight(
     tl.store(place + INPUTS, low, mask)
 
 
+@triton.jit
+def _sum_products(
+    operands: tl.tuple,
+    strides: tl.tuple,
+    only: tl.tuple,
+    TAPS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    PACK: tl.constexpr,
+    MIRROR: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    """Over a tile's taps, and over all input channels or `only` a range of them.
+
+    It is one flat loop, which Triton pipelines. A step takes DEPTH input channels of one live tap
+    or, where the input is too narrow for a product, all channels of PACK taps.
+    """
+    PIECES: tl.constexpr = (INPUTS + DEPTH - 1) // DEPTH
+    rows, weight, columns, real_columns, tile_taps, tile_sources, lane, length = operands
+    row_stride, slot_stride, output_stride, tap_stride, input_stride = strides
+    ROWS: tl.constexpr = lane.shape[0]
+    total = tl.zeros((ROWS, columns.shape[0]), tl.float32)
+    for step in range((length * PIECES + PACK - 1) // PACK):
+        if PACK == 1:
+            slot = step // PIECES
+            channel = step % PIECES * DEPTH + tl.arange(0, DEPTH)
+            real = tiles.within(channel, INPUTS, DEPTH)
+            tap = slot if tile_taps is None else tl.load(tile_taps + slot)
+            source = tl.load(tile_sources + slot * slot_stride + lane)[:, None]
+        else:
+            slot = step * PACK + tl.arange(0, PACK * DEPTH) // DEPTH
+            channel = tl.arange(0, PACK * DEPTH) % DEPTH
+            real = slot < length
+            tap = slot if tile_taps is None else tl.load(tile_taps + slot, real, other=0)
+            slots = (step * PACK + tl.arange(0, PACK))[None, :]
+            source = tl.load(tile_sources + slots * slot_stride + lane[:, None], slots < length)
+            source = tl.broadcast_to(source[:, :, None], (ROWS, PACK, DEPTH))
+            source = tl.max_constancy(tl.reshape(source, (ROWS, PACK * DEPTH)), (1, DEPTH))
+        offsets = source.to(tl.int64) * row_stride + channel[None, :]
+        gathered = tl.load(rows + offsets, (source >= 0) & real[None, :], other=0.0)
+        if only is not None:
+            gathered = tl.where(((channel >= only[0]) & (channel < only[1]))[None, :], gathered, 0)
+
+        if MIRROR:
+            tap = TAPS - 1 - tap
+        weight_rows = weight + (tap * tap_stride + channel * input_stride)
+        pointers = weight_rows[:, None] + columns[None, :] * output_stride
+        mask = real[:, None] & real_columns[None, :]
+        matrix = tl.load(pointers, mask, other=0.0)
+        if PRECISION == "split":
+            low = tl.load(pointers + INPUTS, mask, other=0.0)
+            total = tiles.dot_split(gathered, matrix, low, total)
+        else:
+            total = tl.dot(gathered, matrix, total, input_precision=PRECISION)
+    return total
+
+
 @Kernel
 def gather_tiles(
     rows: tl.tensor,
@@ -81,17 +139,17 @@ def gather_tiles(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     PACK: tl.constexpr,
+    MERGED: tl.constexpr,
+    MEMBER_INPUTS: tl.constexpr,
 ) -> None:
     """ROWS of a tile's target rows by COLUMNS output channels of one group.
 
-    The reduction is one flat loop, which Triton pipelines. A step takes DEPTH input channels of
-    one live tap or, where the input is too narrow for a product, all channels of PACK taps.
+    That may be MERGED of the user's groups, of MEMBER_INPUTS each, with a block-diagonal weight.
 
     With no `schedule`, rows come in their own order and every tap is live. `tile_sources` is then
     the plain table, and `tile_targets` holds only the row count.
     """
     COLUMN_BLOCKS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
-    PIECES: tl.constexpr = (INPUTS + DEPTH - 1) // DEPTH
     SLOT_STRIDE: tl.constexpr = 1 if schedule is None else TILE_ROWS
     place = tl.program_id(0) // (GROUPS * COLUMN_BLOCKS)
     group = tl.program_id(0) // COLUMN_BLOCKS % GROUPS
@@ -114,42 +172,24 @@ def gather_tiles(
         tile_sources += tile * TAPS * TILE_ROWS
         targets = tl.load(tile_targets + tile * TILE_ROWS + lane)
 
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for step in range((length * PIECES + PACK - 1) // PACK):
-        if PACK == 1:
-            slot = step // PIECES
-            channel = step % PIECES * DEPTH + tl.arange(0, DEPTH)
-            real = tiles.within(channel, INPUTS, DEPTH)
-            tap = slot if schedule is None else tl.load(tile_taps + slot)
-            source = tl.load(tile_sources + slot * SLOT_STRIDE + lane)[:, None]
-        else:
-            slot = step * PACK + tl.arange(0, PACK * DEPTH) // DEPTH
-            channel = tl.arange(0, PACK * DEPTH) % DEPTH
-            real = slot < length
-            tap = slot if schedule is None else tl.load(tile_taps + slot, real, other=0)
-            slots = (step * PACK + tl.arange(0, PACK))[None, :]
-            source = tl.load(tile_sources + slots * SLOT_STRIDE + lane[:, None], slots < length)
-            source = tl.broadcast_to(source[:, :, None], (ROWS, PACK, DEPTH))
-            source = tl.max_constancy(tl.reshape(source, (ROWS, PACK * DEPTH)), (1, DEPTH))
-        offsets = source.to(tl.int64) * (GROUPS * INPUTS) + channel[None, :]
-        gathered = tl.load(rows + offsets, (source >= 0) & real[None, :], other=0.0)
-
-        if MIRROR:
-            tap = TAPS - 1 - tap
-        weight_rows = weight + (tap * TAP_STRIDE + channel * INPUT_STRIDE)
-        pointers = weight_rows[:, None] + columns[None, :] * OUTPUT_STRIDE
-        mask = real[:, None] & tiles.within(columns, OUTPUTS, COLUMNS)[None, :]
-        matrix = tl.load(pointers, mask, other=0.0)
-        if PRECISION == "split":
-            low = tl.load(pointers + INPUTS, mask, other=0.0)
-            total = tiles.dot_split(gathered, matrix, low, total)
-        else:
-            total = tl.dot(gathered, matrix, total, input_precision=PRECISION)
-
     real = tiles.within(columns, OUTPUTS, COLUMNS)
-    columns += group * OUTPUTS
-    total = tiles.finish(total, columns, real, bias, scale, shift, mean, variance, eps)
-    tiles.store_rows(out, total, targets, columns, real, residual, RELU, GROUPS * OUTPUTS)
+    operands = rows, weight, columns, real, tile_taps, tile_sources, lane, length
+    strides = GROUPS * INPUTS, SLOT_STRIDE, OUTPUT_STRIDE, TAP_STRIDE, INPUT_STRIDE
+    total = _sum_products(operands, strides, None, TAPS, INPUTS, DEPTH, PACK, MIRROR, PRECISION)
+    outputs, vectors = group * OUTPUTS + columns, (bias, scale, shift, mean, variance, eps)
+    # An infinity or NaN may have reached other members, by way of the weight's zeros.
+    if MERGED > 1 and tl.max((total != total).to(tl.int32)) > 0:
+        for member in range(MERGED):
+            own = member * MEMBER_INPUTS, (member + 1) * MEMBER_INPUTS
+            alone = _sum_products(
+                operands, strides, own, TAPS, INPUTS, DEPTH, PACK, MIRROR, PRECISION
+            )
+            is_own = columns // (OUTPUTS // MERGED) == member
+            alone = tiles.finish(alone, outputs, real, *vectors)
+            tiles.store_rows(out, alone, targets, outputs, is_own, residual, RELU, GROUPS * OUTPUTS)
+    else:
+        total = tiles.finish(total, outputs, real, *vectors)
+        tiles.store_rows(out, total, targets, outputs, real, residual, RELU, GROUPS * OUTPUTS)
 
 
 def _constants(weight: Tensor) -> dict[str, int]:
@@ -168,6 +208,7 @@ class _Plan(NamedTuple):
     choices: list[_Choice]  # from the smallest programs up
     row_work: int  # with every tap
     is_narrow: bool  # so that following every tap costs less than packing tiles
+    groups: int  # after merging
     aligns: bool
     preparation: tuple[Callable[[Tensor], Tensor], ...]  # of a weight that cannot serve as it lies
 
@@ -191,13 +232,15 @@ def _plan(
     is_fixed: bool,
 ) -> _Plan:
     layout = view.of(torch.empty(view.stored, device="meta"))
-    groups, outputs, taps, given_inputs = layout.shape
+    groups, outputs, taps, member_inputs = layout.shape
+    merged = configs.merged_groups(size, groups, outputs, member_inputs)
+    groups, outputs, given_inputs = groups // merged, outputs * merged, member_inputs * merged
     inputs = aligned_channels(given_inputs, size)
     steps: list[Callable[[Tensor], Tensor]] = []
-    copies = inputs != given_inputs or layout.stride(2) * size % VECTOR_BYTES
+    copies = merged > 1 or inputs != given_inputs or layout.stride(2) * size % VECTOR_BYTES
     # TF32 instructions cannot read a transposed operand.
     if copies or (precision == "tf32" and view.is_transposed):
-        steps = [view.of, aligned]
+        steps = [view.of, partial(block_diagonal, merged=merged), aligned]
         layout = layout.new_empty(groups, outputs, taps, inputs)
     if precision == "split":
         splitter = split_weight.bind(**_constants(layout), BLOCK=SPLIT_BLOCK)
@@ -217,8 +260,11 @@ def _plan(
             COLUMNS=config.columns,
             DEPTH=config.depth,
             PACK=configs.packed_taps(config.depth, size, taps if is_narrow else 1),
+            MERGED=merged,
+            MEMBER_INPUTS=member_inputs,
             num_warps=config.warps,
             num_stages=config.stages,
+            maxnreg=configs.MERGED_REGISTERS if merged > 1 else None,
         )
         blocks = groups * ceil_div(outputs, config.columns)
         choices.append(_Choice(most_tiles, variant, TILE_ROWS // config.rows * blocks))
@@ -226,7 +272,7 @@ def _plan(
         for choice in choices:
             choice.variant.siblings = [each.variant for each in choices if each is not choice]
     row_work = configs.row_work(size, taps * inputs * blocks * config.columns)
-    return _Plan(choices, row_work, is_narrow, inputs != given_inputs, tuple(steps))
+    return _Plan(choices, row_work, is_narrow, groups, inputs != given_inputs, tuple(steps))
 
 
 def _sources(table: TiledTable, plan: _Plan) -> tuple[Tensor | None, ...]:
@@ -251,7 +297,7 @@ def gather_multiply(
     chip, dtype, capacity = table.chip, rows.dtype, table.capacity
     precision = device.precision(chip, dtype)
     plan = _plan(chip, dtype.itemsize, precision, view, mirror, epilogue.relu, table.is_fixed)
-    rows = aligned(rows, view.groups) if plan.aligns else rows.contiguous()
+    rows = aligned(rows, plan.groups) if plan.aligns else rows.contiguous()
     for step in plan.preparation:
         weight = step(weight)
     sources, tile_count = _sources(table, plan), ceil_div(capacity, TILE_ROWS)

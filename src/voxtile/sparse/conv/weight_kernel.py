@@ -13,7 +13,7 @@ from voxtile.runtime import device
 from voxtile.runtime.indexing import ceil_div, power_of_two
 from voxtile.runtime.launch import Kernel, Variant
 from voxtile.sparse.conv import configs
-from voxtile.sparse.conv.operands import WeightView, aligned, aligned_channels
+from voxtile.sparse.conv.operands import WeightView, aligned, aligned_channels, diagonal_blocks
 from voxtile.sparse.rulebook.tiled import TiledTable
 
 SUM_TILE = 2048  # partial sums that one program adds at a time
@@ -141,13 +141,9 @@ def sum_teams(
     taps, sizes = _teams(counts, workers, TAPS, TAP_LANES)
     start = tl.sum(tl.where(taps < tap, sizes, 0))
     end = tl.sum(tl.where(taps <= tap, sizes, 0))
-    total = tl.zeros((MEMBERS, ELEMENTS), tl.float32)
-    for first in range(start, end, MEMBERS):
-        worker = (first + tl.arange(0, MEMBERS))[:, None]
-        offsets = worker.to(tl.int64) * SIZE + element[None, :]
-        total += tl.load(partials + offsets, (worker < end) & real[None, :], other=0.0)
+    total = tiles.sum_parts(partials, start, end, element, real, SIZE, MEMBERS)
     place = (element // INPUTS * TAPS + tap) * INPUTS + element % INPUTS
-    tl.store(out + place, tl.sum(total, 0).to(out.dtype.element_ty), real)
+    tl.store(out + place, total.to(out.dtype.element_ty), real)
 
 
 class _Plan(NamedTuple):
@@ -210,23 +206,22 @@ def weight_gradient(
     dtype: torch.dtype,
 ) -> Tensor:
     """As the portable `weight_gradient`."""
-    channels, taps, inputs, is_depthwise = (
-        view.stored[0],
-        table.taps,
-        view.stored[-1],
-        view.is_depthwise,
-    )
-    groups, precision = 1 if is_depthwise else view.groups, device.precision(table.chip, rows.dtype)
+    channels, taps, inputs = view.stored[0], table.taps, view.stored[-1]
+    groups, merged, is_depthwise = 1 if view.is_depthwise else view.groups, 1, view.is_depthwise
+    if groups > 1:
+        merged = configs.merged_groups(rows.itemsize, groups, channels // groups, inputs)
+        groups, inputs = groups // merged, inputs * merged
     shape = groups, channels // groups, taps, inputs
+    precision = device.precision(table.chip, rows.dtype)
     plan = _plan(table.chip, rows.itemsize, precision, *shape, is_depthwise)
     # Few pairs do not repay the partial sums of many workers.
     workers = min(plan.config.workers, taps + table.capacity * taps // (8 * plan.config.pairs))
     lists, counts = table.pairs
-    out = rows.new_empty(view.stored, dtype=dtype)
+    out = rows.new_empty(view.stored if merged == 1 else shape, dtype=dtype)
     sums = rows.new_empty(workers, channels * inputs, dtype=torch.float32) if plan.add else out
     operands = aligned(grad, groups), aligned(rows, groups), lists, counts
     sizes = lists.shape[1], table.capacity, int(rows_are_sources), workers
     plan.multiply.launch(workers * plan.blocks, (*operands, *sizes, sums))
     if plan.add:
         plan.add.launch(plan.add_programs, (sums, counts, workers, out))
-    return out
+    return out if merged == 1 else diagonal_blocks(out, merged).view(view.stored)
