@@ -73,8 +73,9 @@ def _interpret(monkeypatch):
     from voxtile.sparse.rulebook import sorting
 
     interpreter_patches.apply(monkeypatch)
-    # Its time goes by the number of programs, and every table is sorted.
+    # Its time goes by the number of programs.
     monkeypatch.setattr(sorting.SCANNED_DIGITS, "value", 1024)
+    monkeypatch.setattr("voxtile.sparse.conv.gather_kernel.SPLIT_BLOCK", 128)
     monkeypatch.setattr(devices, "kernel_chip", lambda device: INTERPRETED_CHIP)
 
 

@@ -1,6 +1,7 @@
 """Make Triton's interpreter quicker, and mend one fault in it. No result changes."""
 
 import triton.language as tl
+from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 
 
@@ -59,7 +60,27 @@ def _remember_types(monkeypatch):
     remember(interpreter.InterpreterBuilder, "get_block_ty", lambda _, e, shape: (e.name, *shape))
 
 
+def _share_shapes(monkeypatch):
+    """It builds a shape for every result, and compares two for every operation."""
+    build, broadcast, shapes = tl.tensor.__init__, TritonSemantic.broadcast_impl_value, {}
+
+    def build_sharing(tensor, handle, kind):
+        key = tuple(kind.shape) if kind.is_block() else ()
+        if key not in shapes:
+            build(tensor, handle, kind)
+            shapes[key] = tensor.shape, tensor.numel
+        tensor.handle, tensor.type, tensor.dtype = handle, kind, kind.scalar
+        tensor.shape, tensor.numel = shapes[key]
+
+    def broadcast_if_unlike(semantic, left, right):
+        return (left, right) if left.shape is right.shape else broadcast(semantic, left, right)
+
+    monkeypatch.setattr(tl.tensor, "__init__", build_sharing)
+    monkeypatch.setattr(TritonSemantic, "broadcast_impl_value", broadcast_if_unlike)
+
+
 def apply(monkeypatch):
+    _share_shapes(monkeypatch)
     _skip_repeated_work(monkeypatch)
     _remember_types(monkeypatch)
     _keep_masks_boolean(monkeypatch)
