@@ -36,13 +36,13 @@ def split_weight(
     BLOCK: tl.constexpr,
 ) -> None:
     """A float32 weight's TF32 parts, as [groups, outputs, taps, 2, inputs]."""
-    group, program = tl.program_id(0) % GROUPS, tl.program_id(0).to(tl.int64) // GROUPS
+    group, program = tl.program_id(0) % GROUPS, tl.program_id(0) // GROUPS
     weight += group * GROUP_STRIDE
     input_blocks = tl.cdiv(INPUTS, BLOCK)
-    tap = program // input_blocks % TAPS
-    output = (program // input_blocks // TAPS * BLOCK + tl.arange(0, BLOCK))[:, None]
-    channel = (program % input_blocks * BLOCK + tl.arange(0, BLOCK))[None, :]
-    mask = tiles.within(output, OUTPUTS, BLOCK) & tiles.within(channel, INPUTS, BLOCK)
+    line = (program // input_blocks * BLOCK + tl.arange(0, BLOCK))[:, None]
+    tap, output = (line // OUTPUTS).to(tl.int64), (line % OUTPUTS).to(tl.int64)
+    channel = (program % input_blocks * BLOCK + tl.arange(0, BLOCK))[None, :].to(tl.int64)
+    mask = tiles.within(line, TAPS * OUTPUTS, BLOCK) & tiles.within(channel, INPUTS, BLOCK)
     offsets = output * OUTPUT_STRIDE + tap * TAP_STRIDE + channel * INPUT_STRIDE
     high, low = tiles.split_tf32(tl.load(weight + offsets, mask))
     place = parts + ((group * OUTPUTS + output) * TAPS + tap) * 2 * INPUTS + channel
@@ -216,7 +216,7 @@ class _Plan(NamedTuple):
 def _split(weight: Tensor, variant: Variant, shape: torch.Size) -> Tensor:
     groups, outputs, taps, inputs = shape
     parts = weight.new_empty(groups, outputs, taps, 2, inputs)
-    programs = groups * ceil_div(outputs, SPLIT_BLOCK) * taps * ceil_div(inputs, SPLIT_BLOCK)
+    programs = groups * ceil_div(taps * outputs, SPLIT_BLOCK) * ceil_div(inputs, SPLIT_BLOCK)
     variant.launch(programs, (weight, parts))
     return parts
 
