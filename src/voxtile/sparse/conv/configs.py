@@ -23,7 +23,8 @@ SMALL_PROGRAMS: dict[tuple[int, str], tuple[tuple[int, int, float], ...]] = {
 }
 FIXED_HEADROOM = 1.5  # the tiles of a captured graph for each that a usual scan fills
 MOST_DIAGONAL = 128  # the side of the squares whose diagonals are a depthwise weight gradient
-NARROW_GROUP, MERGED_GROUP = 32, 128  # bytes in a row of a group that merges, and of the result
+# By element size: the channels up to which groups merge, and those of the widest result.
+MERGING = {2: (16, 64), 4: (8, 16)}
 MERGED_REGISTERS = 168  # or the loop that keeps groups apart would cost a third of the occupancy
 INDEX_MEMORY = 6144  # bytes of shared memory left for row indices and barriers
 
@@ -103,8 +104,8 @@ def gather_configs(
 @cache
 def merged_groups(size: int, groups: int, outputs: int, inputs: int) -> int:
     """How many groups share a product. Multiplying zeros costs less than gathering narrow rows."""
-    width = max(outputs, inputs) * size
-    most = MERGED_GROUP // width if width <= NARROW_GROUP else 1
+    width, (narrow, widest) = max(outputs, inputs), MERGING[size]
+    most = widest // width if width <= narrow else 1
     return max(merged for merged in range(1, most + 1) if groups % merged == 0)
 
 

@@ -207,13 +207,12 @@ def weight_gradient(
 ) -> Tensor:
     """As the portable `weight_gradient`."""
     channels, taps, inputs = view.stored[0], table.taps, view.stored[-1]
-    groups, merged, is_depthwise = 1 if view.is_depthwise else view.groups, 1, view.is_depthwise
-    if groups > 1:
-        merged = configs.merged_groups(rows.itemsize, groups, channels // groups, inputs)
-        groups, inputs = groups // merged, inputs * merged
+    groups = 1 if view.is_depthwise else view.groups
+    merged = configs.merged_groups(rows.itemsize, groups, channels // groups, inputs)
+    groups, inputs = groups // merged, inputs * merged
     shape = groups, channels // groups, taps, inputs
     precision = device.precision(table.chip, rows.dtype)
-    plan = _plan(table.chip, rows.itemsize, precision, *shape, is_depthwise)
+    plan = _plan(table.chip, rows.itemsize, precision, *shape, view.is_depthwise)
     # Few pairs do not repay the partial sums of many workers.
     workers = min(plan.config.workers, taps + table.capacity * taps // (8 * plan.config.pairs))
     lists, counts = table.pairs
