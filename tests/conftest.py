@@ -75,7 +75,7 @@ def _interpret(monkeypatch):
     interpreter_patches.apply(monkeypatch)
     # Its time goes by the number of programs.
     monkeypatch.setattr(sorting.SCANNED_DIGITS, "value", 1024)
-    monkeypatch.setattr("voxtile.sparse.conv.gather_kernel.SPLIT_BLOCK", 128)
+    monkeypatch.setattr("voxtile.sparse.conv.weight_layout.BLOCK", 128)
     monkeypatch.setattr(devices, "kernel_chip", lambda device: INTERPRETED_CHIP)
 
 

@@ -36,8 +36,7 @@ def test_kernels_compile_and_fit(chip):
     is_whole = chip in os.environ.get("VOXTILE_COMPILE_ALL", "").split()
     report = run("compile_kernels.py", chip, *[] if is_whole else ["sample"])
     compiled = {variant.split()[0] for variant in report["spare_memory"]}
-    unused = {"split_weight"} if chip.startswith("gfx") else set()  # AMD multiplies float32 whole
-    unused |= set() if chip == "sm_90" else {"sum_row_products"}
+    unused = set() if chip == "sm_90" else {"sum_row_products"}
     assert compiled == set(re.findall(r"@Kernel\ndef (\w+)", SOURCE)) - unused
     assert not {variant: spare for variant, spare in report["spare_memory"].items() if spare < 0}
     assert not [variant for variant, used in report["matrix_units"].items() if not used]

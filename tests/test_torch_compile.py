@@ -100,7 +100,7 @@ def test_compiled_layers_run_our_kernels_and_share_rulebooks(kernels):
         expected = model(x)
         kernels.launches.clear()
         out = torch.compile(model, fullgraph=True, backend="aot_eager")(x)
-    assert kernels.launches == {"gather_tiles": 2, "split_weight": 2}
+    assert kernels.launches == {"gather_tiles": 2, "lay_out_weight": 2}
     assert torch.equal(out.features, expected.features)
     assert out.domain is expected.domain
 

@@ -1,7 +1,7 @@
 """The gather-multiply kernel: every convolution's forward pass and input gradient."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -15,39 +15,9 @@ from voxtile.runtime import device
 from voxtile.runtime.indexing import LEAST_SIDE, VECTOR_BYTES, ceil_div
 from voxtile.runtime.launch import Kernel, Variant
 from voxtile.sparse.conv import configs
-from voxtile.sparse.conv.operands import WeightView, aligned, aligned_channels, block_diagonal
+from voxtile.sparse.conv.operands import WeightView, aligned, aligned_channels
+from voxtile.sparse.conv.weight_layout import constants_of, plan_copy
 from voxtile.sparse.rulebook.tiled import TILE_ROWS, TiledTable
-
-SPLIT_BLOCK = 32
-
-
-@Kernel
-def split_weight(
-    weight: tl.tensor,
-    parts: tl.tensor,
-    GROUPS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    TAPS: tl.constexpr,
-    INPUTS: tl.constexpr,
-    GROUP_STRIDE: tl.constexpr,
-    OUTPUT_STRIDE: tl.constexpr,
-    TAP_STRIDE: tl.constexpr,
-    INPUT_STRIDE: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """A float32 weight's TF32 parts, as [groups, outputs, taps, 2, inputs]."""
-    group, program = tl.program_id(0) % GROUPS, tl.program_id(0) // GROUPS
-    weight += group * GROUP_STRIDE
-    input_blocks = tl.cdiv(INPUTS, BLOCK)
-    line = (program // input_blocks * BLOCK + tl.arange(0, BLOCK))[:, None]
-    tap, output = (line // OUTPUTS).to(tl.int64), (line % OUTPUTS).to(tl.int64)
-    channel = (program % input_blocks * BLOCK + tl.arange(0, BLOCK))[None, :].to(tl.int64)
-    mask = tiles.within(line, TAPS * OUTPUTS, BLOCK) & tiles.within(channel, INPUTS, BLOCK)
-    offsets = output * OUTPUT_STRIDE + tap * TAP_STRIDE + channel * INPUT_STRIDE
-    high, low = tiles.split_tf32(tl.load(weight + offsets, mask))
-    place = parts + ((group * OUTPUTS + output) * TAPS + tap) * 2 * INPUTS + channel
-    tl.store(place, high, mask)
-    tl.store(place + INPUTS, low, mask)
 
 
 @triton.jit
@@ -192,12 +162,6 @@ def gather_tiles(
         tiles.store_rows(out, total, targets, outputs, real, residual, RELU, GROUPS * OUTPUTS)
 
 
-def _constants(weight: Tensor) -> dict[str, int]:
-    axes = "GROUP", "OUTPUT", "TAP", "INPUT"
-    names = [f"{axis}S" for axis in axes] + [f"{axis}_STRIDE" for axis in axes]
-    return dict(zip(names, (*weight.shape, *weight.stride()), strict=True))
-
-
 class _Choice(NamedTuple):
     most_tiles: int  # that it suits
     variant: Variant
@@ -210,15 +174,7 @@ class _Plan(NamedTuple):
     is_narrow: bool  # so that following every tap costs less than packing tiles
     groups: int  # after merging
     aligns: bool
-    preparation: tuple[Callable[[Tensor], Tensor], ...]  # of a weight that cannot serve as it lies
-
-
-def _split(weight: Tensor, variant: Variant, shape: torch.Size) -> Tensor:
-    groups, outputs, taps, inputs = shape
-    parts = weight.new_empty(groups, outputs, taps, 2, inputs)
-    programs = groups * ceil_div(taps * outputs, SPLIT_BLOCK) * ceil_div(inputs, SPLIT_BLOCK)
-    variant.launch(programs, (weight, parts))
-    return parts
+    copy: Callable[[Tensor], Tensor] | None  # of a weight that cannot serve as it lies
 
 
 @cache
@@ -235,17 +191,12 @@ def _plan(
     groups, outputs, taps, member_inputs = layout.shape
     merged = configs.merged_groups(size, groups, outputs, member_inputs)
     groups, outputs, given_inputs = groups // merged, outputs * merged, member_inputs * merged
-    inputs = aligned_channels(given_inputs, size)
-    steps: list[Callable[[Tensor], Tensor]] = []
-    copies = merged > 1 or inputs != given_inputs or layout.stride(2) * size % VECTOR_BYTES
+    inputs, parts = aligned_channels(given_inputs, size), 2 if precision == "split" else 1
+    is_aligned = inputs == member_inputs and layout.stride(2) * size % VECTOR_BYTES == 0
+    copy = None
     # TF32 instructions cannot read a transposed operand.
-    if copies or (precision == "tf32" and view.is_transposed):
-        steps = [view.of, partial(block_diagonal, merged=merged), aligned]
-        layout = layout.new_empty(groups, outputs, taps, inputs)
-    if precision == "split":
-        splitter = split_weight.bind(**_constants(layout), BLOCK=SPLIT_BLOCK)
-        steps.append(partial(_split, variant=splitter, shape=layout.shape))
-        layout = layout.new_empty(groups, outputs, taps, 2, inputs).select(3, 0)
+    if parts > 1 or not is_aligned or (precision == "tf32" and view.is_transposed):
+        layout, copy = plan_copy(layout, merged, inputs, parts)
     is_narrow, choices = groups == 1 and inputs < LEAST_SIDE, []
     for most_tiles, config in configs.gather_configs(
         chip, size, precision, inputs, outputs, is_fixed
@@ -253,7 +204,7 @@ def _plan(
         variant = gather_tiles.bind(
             MIRROR=mirror,
             RELU=relu,
-            **_constants(layout),
+            **constants_of(layout),
             PRECISION=precision,
             TILE_ROWS=TILE_ROWS,
             ROWS=config.rows,
@@ -272,7 +223,7 @@ def _plan(
         for choice in choices:
             choice.variant.siblings = [each.variant for each in choices if each is not choice]
     row_work = configs.row_work(size, taps * inputs * blocks * config.columns)
-    return _Plan(choices, row_work, is_narrow, groups, inputs != given_inputs, tuple(steps))
+    return _Plan(choices, row_work, is_narrow, groups, inputs != given_inputs, copy)
 
 
 def _sources(table: TiledTable, plan: _Plan) -> tuple[Tensor | None, ...]:
@@ -298,8 +249,8 @@ def gather_multiply(
     precision = device.precision(chip, dtype)
     plan = _plan(chip, dtype.itemsize, precision, view, mirror, epilogue.relu, table.is_fixed)
     rows = aligned(rows, plan.groups) if plan.aligns else rows.contiguous()
-    for step in plan.preparation:
-        weight = step(weight)
+    if plan.copy is not None:
+        weight = plan.copy(weight)
     sources, tile_count = _sources(table, plan), ceil_div(capacity, TILE_ROWS)
     out = rows.new_empty(capacity, view.outputs)
     for most_tiles, variant, programs in plan.choices:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from functools import cache
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -31,20 +30,6 @@ def weight_view(shape: tuple[int, ...], channels: int, is_transposed: bool) -> W
     """For a convolution of `channels` input channels."""
     groups, outputs = channels // shape[-1], channels if is_transposed else shape[0]
     return WeightView(shape, groups, is_transposed, outputs, 1 < groups == channels == shape[0])
-
-
-def block_diagonal(weight: Tensor, merged: int) -> Tensor:
-    """[groups, outputs, taps, inputs], with each `merged` groups as one, and zeros between them."""
-    if merged == 1:
-        return weight
-    blocks = torch.diag_embed(weight.unflatten(0, (-1, merged)).movedim(1, -1), dim1=1, dim2=4)
-    return blocks.flatten(4).flatten(1, 2)
-
-
-def diagonal_blocks(weight: Tensor, merged: int) -> Tensor:
-    """The inverse of `block_diagonal`."""
-    blocks: Tensor = weight.unflatten(3, (merged, -1)).unflatten(1, (merged, -1))
-    return blocks.diagonal(dim1=1, dim2=4).movedim(-1, 1).contiguous().flatten(0, 1)
 
 
 def aligned_channels(channels: int, item_size: int) -> int:

@@ -13,7 +13,7 @@ from voxtile.runtime import device
 from voxtile.runtime.indexing import ceil_div, power_of_two
 from voxtile.runtime.launch import Kernel, Variant
 from voxtile.sparse.conv import configs
-from voxtile.sparse.conv.operands import WeightView, aligned, aligned_channels, diagonal_blocks
+from voxtile.sparse.conv.operands import WeightView, aligned, aligned_channels
 from voxtile.sparse.rulebook.tiled import TiledTable
 
 SUM_TILE = 2048  # partial sums that one program adds at a time
@@ -197,6 +197,14 @@ def _plan(
     return _Plan(multiply, blocks, config, add, taps * ceil_div(groups * outputs * inputs, step))
 
 
+def _diagonal_blocks(full: Tensor, merged: int) -> Tensor:
+    """Of [groups, outputs, taps, inputs], where each group was merged from several."""
+    (groups, outputs, taps, inputs), (per_group, per_output, *_) = full.shape, full.stride()
+    height, width = outputs // merged, inputs // merged
+    strides = per_group, height * per_output + width, inputs, 1
+    return full.as_strided((groups, merged, height * taps, width), strides).contiguous()
+
+
 def weight_gradient(
     grad: Tensor,
     rows: Tensor,
@@ -223,4 +231,4 @@ def weight_gradient(
     plan.multiply.launch(workers * plan.blocks, (*operands, *sizes, sums))
     if plan.add:
         plan.add.launch(plan.add_programs, (sums, counts, workers, out))
-    return out if merged == 1 else diagonal_blocks(out, merged).view(view.stored)
+    return out if merged == 1 else _diagonal_blocks(out, merged).view(view.stored)
