@@ -9,7 +9,6 @@ from voxtile.runtime.indexing import ceil_div
 from voxtile.runtime.launch import Kernel
 
 TILE = 2048  # partial sums that a program adds at a time
-FEW_PARTS_FROM = 2**15  # elements of a result. Larger ones filled the chip with few parts
 
 Sum = tuple[Tensor | None, Tensor | None]  # [parts, height, width], and its result
 
@@ -48,13 +47,13 @@ def add_parts(
     STEP: tl.constexpr,
     ELEMENTS: tl.constexpr,
 ) -> None:
-    start = tl.program_id(0).to(tl.int64) * ELEMENTS
+    which, start = tl.program_id(0) % 3, (tl.program_id(0) // 3).to(tl.int64) * ELEMENTS
     element = start + tl.arange(0, ELEMENTS)
-    if start < height * first_width:
+    if (which == 0) & (start < height * first_width):
         _add(first_parts, first, parts, height, first_width, element, TURNED[0], STEP)
-    if start < height * second_width:
+    if (which == 1) & (start < height * second_width):
         _add(second_parts, second, parts, height, second_width, element, TURNED[1], STEP)
-    if start < height:
+    if (which == 2) & (start < height):
         _add(bias_parts, bias, parts, height, 1, element, False, STEP)
 
 
@@ -65,7 +64,8 @@ def finish_sums(
     parts, height, width = first[0].shape
     widths = width, 0 if second[0] is None else second[0].shape[2]
     size = height * max(widths)
-    step = 64 if size < FEW_PARTS_FROM else 8
+    # A small result took many parts to fill the chip.
+    step = 256 if size < 2**13 else 64 if size < 2**15 else 8
     arguments = *first, *second, *bias, parts, height, *widths
-    programs = ceil_div(size, TILE // step)
+    programs = 3 * ceil_div(size, TILE // step)
     add_parts(programs, *arguments, TURNED=turned, STEP=step, ELEMENTS=TILE // step)
