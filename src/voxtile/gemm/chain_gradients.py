@@ -172,10 +172,7 @@ def _finished_totals(
     from voxtile.gemm.parts_kernel import finish_sums  # imports Triton
 
     n, turned = b1.shape[0], (not lies_by_columns(b0.strides), lies_by_columns(b1.strides))
-    dense = [
-        (x.shape, (1, x.shape[0]) if lies_by_columns(x.strides) else (x.shape[1], 1))
-        for x in (b0, b1)
-    ]
+    dense = [Matrix.ordered(x.shape, lies_by_columns(x.strides))[:2] for x in (b0, b1)]
     # Any other addend takes a further sum, before which nothing may be rounded.
     is_final = all(bias.shape == (n,) for bias in biases)
     sums_shape, sums_dtype = ((n,), chain.dtype) if is_final else ((1, n), torch.float32)

@@ -21,10 +21,9 @@ class Copy(NamedTuple):
 
     def result(self, shape: Shape) -> Matrix:
         *batch, rows, columns = shape
-        rows, columns = rows + self.added[0], columns + self.added[1]
-        if self.by_columns:
-            return Matrix.dense(*batch, columns, rows).transposed()
-        return Matrix.dense(*batch, rows, columns)
+        return Matrix.ordered(
+            (*batch, rows + self.added[0], columns + self.added[1]), self.by_columns
+        )
 
 
 @lru_cache(maxsize=1024)

@@ -72,6 +72,14 @@ class Matrix(NamedTuple):
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         return Matrix(shape, strides, True)
 
+    @staticmethod
+    def ordered(shape: Shape, by_columns: bool) -> "Matrix":
+        """A dense one that lies by rows or by columns."""
+        *batch, rows, columns = shape
+        return (
+            Matrix.dense(*batch, columns, rows).transposed() if by_columns else Matrix.dense(*shape)
+        )
+
     def steps(self, rank: int) -> Shape:
         """The strides once it is broadcast to `rank` axes."""
         own = [stride * (size > 1) for size, stride in zip(self.shape, self.strides, strict=True)]

@@ -102,11 +102,15 @@ def gather_configs(
 
 
 @cache
-def merged_groups(size: int, groups: int, outputs: int, inputs: int) -> int:
-    """How many groups share a product. Multiplying zeros costs less than gathering narrow rows."""
+def merged_groups(size: int, groups: int, outputs: int, inputs: int) -> tuple[int, int, int, int]:
+    """How many groups share a product, then the groups, outputs and inputs that this gives.
+
+    Multiplying zeros costs less than gathering narrow rows.
+    """
     width, (narrow, widest) = max(outputs, inputs), MERGING[size]
     most = widest // width if width <= narrow else 1
-    return max(merged for merged in range(1, most + 1) if groups % merged == 0)
+    merged = max(count for count in range(1, most + 1) if groups % count == 0)
+    return merged, groups // merged, outputs * merged, inputs * merged
 
 
 def packed_taps(depth: int, size: int, taps: int) -> int:

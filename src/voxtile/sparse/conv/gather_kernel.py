@@ -189,8 +189,9 @@ def _plan(
 ) -> _Plan:
     layout = view.of(torch.empty(view.stored, device="meta"))
     groups, outputs, taps, member_inputs = layout.shape
-    merged = configs.merged_groups(size, groups, outputs, member_inputs)
-    groups, outputs, given_inputs = groups // merged, outputs * merged, member_inputs * merged
+    merged, groups, outputs, given_inputs = configs.merged_groups(
+        size, groups, outputs, member_inputs
+    )
     inputs, parts = aligned_channels(given_inputs, size), 2 if precision == "split" else 1
     is_aligned = inputs == member_inputs and layout.stride(2) * size % VECTOR_BYTES == 0
     copy = None

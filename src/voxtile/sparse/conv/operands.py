@@ -40,7 +40,7 @@ def aligned_channels(channels: int, item_size: int) -> int:
     return round_up(channels, vector)
 
 
-def aligned(values: Tensor, groups: int = 1) -> Tensor:
+def aligned(values: Tensor, groups: int) -> Tensor:
     """`values`, contiguous and with each group of its last axis aligned. Copies only if need be."""
     channels = values.shape[-1] // groups
     missing = aligned_channels(channels, values.itemsize) - channels

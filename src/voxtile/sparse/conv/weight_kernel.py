@@ -216,9 +216,10 @@ def weight_gradient(
     """As the portable `weight_gradient`."""
     channels, taps, inputs = view.stored[0], table.taps, view.stored[-1]
     groups = 1 if view.is_depthwise else view.groups
-    merged = configs.merged_groups(rows.itemsize, groups, channels // groups, inputs)
-    groups, inputs = groups // merged, inputs * merged
-    shape = groups, channels // groups, taps, inputs
+    merged, groups, outputs, inputs = configs.merged_groups(
+        rows.itemsize, groups, channels // groups, inputs
+    )
+    shape = groups, outputs, taps, inputs
     precision = device.precision(table.chip, rows.dtype)
     plan = _plan(table.chip, rows.itemsize, precision, *shape, view.is_depthwise)
     # Few pairs do not repay the partial sums of many workers.
