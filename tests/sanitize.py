@@ -66,6 +66,7 @@ def exercise_dense(device, dtype):
     for x in new(1, 3, 5, 7, 37), new(1, 5, 7, 9, 8).movedim(-1, 1), new(2, 3, 4, 9, 9)[..., 1::2]:
         train(lambda x: vt.pad(x, (2, -1, 1, 3, 2, 0), ("circular", "reflect", "replicate")), x)
         train(vt.relu, x)
+    train(lambda x: vt.pad(x, (23, 1, 2, 29), "replicate"), new(3, 5, 7))
     for m, n, k in (1, 1, 1), (17, 1, 33), (131, 67, 259):
         train(vt.matmul, new(m, k), new(n, k).T)
     chain = new(131, 33), new(33, 77), new(77, 5)

@@ -18,7 +18,7 @@ from pad_oracle import (
 )
 
 import voxtile as vt
-from voxtile.padding import launches, planning, tiling
+from voxtile.padding import launches, planning, tiling, wide
 from voxtile.padding.geometry import Axis
 from voxtile.runtime.indexing import divisor
 
@@ -226,6 +226,50 @@ def test_gradients_accumulate_in_float32(backend):
     grad = x.new_tensor([[2048, 1, 1, 1, 1, 5]])
     assert torch.autograd.grad(vt.pad(x, (4, 0), "replicate"), x, grad)[0].tolist() == [[2052, 5]]
     backend.assert_ran("fold_tiles")
+
+
+@pytest.fixture
+def split_axes(monkeypatch):
+    """The axes whose ends were summed apart. A small tensor counts as large."""
+    axes = []
+
+    def recorded(*arguments):
+        axes.append(arguments[-1])
+        return wide.fold_ends_apart(*arguments)
+
+    monkeypatch.setattr("voxtile.padding.paths.fold_ends_apart", recorded)
+    monkeypatch.setattr(wide, "LEAST_ELEMENTS", 1)
+    monkeypatch.setattr(wide, "LEAST_INNER_LENGTH", 1)
+    wide.wide_axis.cache_clear()
+    yield axes
+    wide.wide_axis.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("shape", "pairs", "modes", "layout", "axes"),
+    [
+        ([5], [(9, 0)], "replicate", "contiguous", [0]),
+        ([3, 4, 2], [(0, 0), (7, 2), (1, 8)], "replicate", "contiguous", [2, 2]),
+        ([5, 6], [(3, 1), (0, 7)], ["reflect", "replicate"], "contiguous", [1]),
+        ([5, 6], [(2, -1), (7, 7)], ["constant", "replicate"], "contiguous", [1]),
+        ([4, 2], [(0, 520), (-1, 1)], "replicate", "contiguous", [0]),
+        ([1, 2, 3, 4], [(0, 0), (0, 0), (20, 1), (2, 30)], "replicate", "channels last", [3, 3]),
+        ([2, 1], [(1, 1), (9, 9)], "replicate", "contiguous", []),
+        ([2, 4], [(1, 1), (-1, 9)], "replicate", "contiguous", []),
+    ],
+)
+def test_wide_replicate_borders(kernels, split_axes, shape, pairs, modes, layout, axes):
+    check(kernels, shape, pairs, modes, layout)
+    assert split_axes == axes
+    assert kernels.launches.total() >= 2
+
+
+def test_wide_borders_round_once(kernels, split_axes):
+    x = torch.ones(2, 2, dtype=torch.float16, device=kernels.device, requires_grad=True)
+    grad = x.new_zeros(3, 9)
+    grad[0, 0], grad[0, 1], grad[1, 0] = 2048, 1, 1
+    (folded,) = torch.autograd.grad(vt.pad(x, [(1, 0), (7, 0)], "replicate"), x, grad)
+    assert folded.tolist() == [[2050, 0], [0, 0]] and split_axes == [1]
 
 
 @pytest.mark.parametrize("mode", MODES)

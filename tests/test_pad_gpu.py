@@ -80,6 +80,19 @@ def test_gradients_repeat_bit_for_bit(gpu):
         assert all(torch.equal(first, other) for other in others)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
+def test_a_large_image_with_wide_borders(gpu, dtype):
+    x = torch.zeros(5, 4, 901, 1003, dtype=dtype, device="cuda", requires_grad=True)
+    exact, amounts = x.detach().double().requires_grad_(), (11, 17, 3, 9)
+    with torch.autocast("cuda"):
+        out = vt.pad(x, amounts, "replicate")
+        grad = small_integers(out.shape, dtype, "cuda")
+        (folded,) = torch.autograd.grad(out, x, grad)
+    (expected,) = torch.autograd.grad(F.pad(exact, amounts, "replicate"), exact, grad.double())
+    assert torch.equal(folded, expected.to(dtype))
+    assert gpu.launches == {"pad_tiles": 1, "fold_tiles": 2}
+
+
 def test_a_graph_on_a_side_stream_reads_the_fill_on_the_device(gpu):
     x, fill = small_integers((64, 33), torch.float16, "cuda"), torch.zeros((), device="cuda")
     vt.relu(vt.pad(x, (1, 2), value=fill))

@@ -21,9 +21,8 @@ class Copy(NamedTuple):
 
     def result(self, shape: Shape) -> Matrix:
         *batch, rows, columns = shape
-        return Matrix.ordered(
-            (*batch, rows + self.added[0], columns + self.added[1]), self.by_columns
-        )
+        rows, columns = rows + self.added[0], columns + self.added[1]
+        return Matrix.ordered((*batch, rows, columns), self.by_columns)
 
 
 @lru_cache(maxsize=1024)

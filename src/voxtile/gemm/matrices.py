@@ -76,9 +76,9 @@ class Matrix(NamedTuple):
     def ordered(shape: Shape, by_columns: bool) -> "Matrix":
         """A dense one that lies by rows or by columns."""
         *batch, rows, columns = shape
-        return (
-            Matrix.dense(*batch, columns, rows).transposed() if by_columns else Matrix.dense(*shape)
-        )
+        if by_columns:
+            return Matrix.dense(*batch, columns, rows).transposed()
+        return Matrix.dense(*shape)
 
     def steps(self, rank: int) -> Shape:
         """The strides once it is broadcast to `rank` axes."""

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from voxtile.runtime.launch import Kernel, Variant
 
 Shape = tuple[int, ...]
+MOST_COPIES = 512  # of one element, in a small gradient
 
 
 class Launch(NamedTuple):
@@ -70,6 +71,6 @@ def fold_launch(
     sources = [Source(layout.axes[a].simplified(), strides[a]) for a in layout.order]
     # One thread adds all copies of a corner. Past this, the portable path's halving is quicker.
     copies = math.prod(max(source.axis.borders[:2]) for source in sources)
-    if copies > 512 + (math.prod(shape) >> 16):
+    if copies > MOST_COPIES + (math.prod(shape) >> 16):
         return None
     return _bound(fold_tiles, layout, plan_launch(sources, dtype.itemsize, aligned, 0, True))

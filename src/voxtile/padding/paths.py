@@ -12,6 +12,7 @@ from voxtile.padding import portable
 from voxtile.padding.fill import Number, fill_bits
 from voxtile.padding.geometry import fold_layout, pad_layout, suits_pytorch
 from voxtile.padding.launches import Shape, fold_launch, pad_launch
+from voxtile.padding.wide import fold_ends_apart, wide_axis
 from voxtile.runtime import device
 from voxtile.runtime.indexing import VECTOR_BYTES
 
@@ -119,16 +120,17 @@ def fold(grad: Tensor, amounts: Sequence[int], modes: Sequence[str]) -> Tensor:
     """The gradient of a pad's input: for each element, the sum over its copies."""
     if all(mode == "constant" for mode in modes):
         return pad(grad, None, None, 0, [-amount for amount in amounts], modes, 0)
+    amounts, modes = tuple(amounts), tuple(modes)
     if device.kernel_chip(grad.device) is not None:
-        aligned = grad.data_ptr() % VECTOR_BYTES == 0
-        launch = fold_launch(
-            grad.shape, grad.stride(), grad.dtype, aligned, tuple(amounts), tuple(modes)
-        )
+        form = grad.shape, grad.stride(), grad.dtype
+        if "replicate" in modes and (axis := wide_axis(*form, amounts, modes)) is not None:
+            return fold_ends_apart(fold, grad, amounts, modes, axis)
+        launch = fold_launch(*form, grad.data_ptr() % VECTOR_BYTES == 0, amounts, modes)
         if launch is not None:
             out = grad.new_empty_strided(launch.shape, launch.strides)
             launch.variant.launch(launch.programs, (out, grad))
             return out
-    elif (folded := _fold_by_pytorch(grad, tuple(amounts), tuple(modes))) is not None:
+    elif (folded := _fold_by_pytorch(grad, amounts, modes)) is not None:
         return folded
     return portable_fold(grad, amounts, modes)
 
