@@ -254,6 +254,7 @@ def split_axes(monkeypatch):
         ([5, 6], [(2, -1), (7, 7)], ["constant", "replicate"], "contiguous", [1]),
         ([4, 2], [(0, 520), (-1, 1)], "replicate", "contiguous", [0]),
         ([1, 2, 3, 4], [(0, 0), (0, 0), (20, 1), (2, 30)], "replicate", "channels last", [3, 3]),
+        ([2049], [(0, 7)], "replicate", "contiguous", []),
         ([2, 1], [(1, 1), (9, 9)], "replicate", "contiguous", []),
         ([2, 4], [(1, 1), (-1, 9)], "replicate", "contiguous", []),
     ],
@@ -262,6 +263,12 @@ def test_wide_replicate_borders(kernels, split_axes, shape, pairs, modes, layout
     check(kernels, shape, pairs, modes, layout)
     assert split_axes == axes
     assert kernels.launches.total() >= 2
+
+
+def test_wide_borders_have_a_second_derivative(kernels, split_axes):
+    x = torch.randn(1, 2, dtype=torch.float64, device=kernels.device, requires_grad=True)
+    assert torch.autograd.gradgradcheck(lambda x: vt.pad(x, (7, 1), "replicate").square(), x)
+    assert split_axes
 
 
 def test_wide_borders_round_once(kernels, split_axes):

@@ -11,9 +11,10 @@ from voxtile.dtypes import FLOATS, widened
 from voxtile.padding.geometry import fold_layout
 from voxtile.padding.launches import MOST_COPIES, Shape
 
-# From these on, the time saved on Hopper repays the further launches.
+# Within these limits, the time saved on Hopper repays the further launches.
 LEAST_INNER_COPIES = 8
 LEAST_INNER_LENGTH = 64
+MOST_LENGTH_FOR_A_COPY = 256
 LEAST_ELEMENTS = 2**24
 
 
@@ -32,12 +33,13 @@ def wide_axis(
     }
     # On the innermost axis, a border holds up a tile in every row.
     inner = layout.order[0]
-    is_large = layout.shape[inner] >= LEAST_INNER_LENGTH and math.prod(shape) >= LEAST_ELEMENTS
-    if is_large and copies.get(inner, 1) >= LEAST_INNER_COPIES:
+    count, length = copies.get(inner, 1), layout.shape[inner]
+    is_wide = count >= LEAST_INNER_COPIES and length <= count * MOST_LENGTH_FOR_A_COPY
+    if is_wide and length >= LEAST_INNER_LENGTH and math.prod(shape) >= LEAST_ELEMENTS:
         return inner
-    return (
-        max(copies, key=copies.__getitem__) if math.prod(copies.values()) >= MOST_COPIES else None
-    )
+    if math.prod(copies.values()) >= MOST_COPIES:
+        return max(copies, key=copies.__getitem__)
+    return None
 
 
 def fold_ends_apart(
