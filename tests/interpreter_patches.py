@@ -79,7 +79,31 @@ def _share_shapes(monkeypatch):
     monkeypatch.setattr(TritonSemantic, "broadcast_impl_value", broadcast_if_unlike)
 
 
+def _remember_promotions(monkeypatch):
+    """Two operands' types, or a literal's value, decide what both become. It derives that anew."""
+    promote, known = TritonSemantic.binary_op_type_checking_impl, {}
+
+    def form(operand):
+        return operand.type.name if type(operand) is tl.tensor else repr(operand)
+
+    def like(semantic, operand, earlier):
+        if type(operand) is not tl.tensor:
+            return earlier
+        is_same = operand.dtype.name == earlier.dtype.name
+        return operand if is_same else semantic.cast(operand, earlier.dtype)
+
+    def promote_once(semantic, left, right, *options, **named):
+        key = form(left), form(right), *options, *named.items()
+        if (pair := known.get(key)) is None:
+            return known.setdefault(key, promote(semantic, left, right, *options, **named))
+        left, right = like(semantic, left, pair[0]), like(semantic, right, pair[1])
+        return semantic.broadcast_impl_value(left, right)
+
+    monkeypatch.setattr(TritonSemantic, "binary_op_type_checking_impl", promote_once)
+
+
 def apply(monkeypatch):
+    _remember_promotions(monkeypatch)
     _share_shapes(monkeypatch)
     _skip_repeated_work(monkeypatch)
     _remember_types(monkeypatch)
