@@ -61,8 +61,8 @@ def _remember_types(monkeypatch):
 
 
 def _share_shapes(monkeypatch):
-    """It builds a shape for every result, and compares two for every operation."""
-    build, broadcast, shapes = tl.tensor.__init__, TritonSemantic.broadcast_impl_value, {}
+    """It builds a shape for every result."""
+    build, shapes = tl.tensor.__init__, {}
 
     def build_sharing(tensor, handle, kind):
         key = tuple(kind.shape) if kind.is_block() else ()
@@ -72,11 +72,33 @@ def _share_shapes(monkeypatch):
         tensor.handle, tensor.type, tensor.dtype = handle, kind, kind.scalar
         tensor.shape, tensor.numel = shapes[key]
 
-    def broadcast_if_unlike(semantic, left, right):
-        return (left, right) if left.shape is right.shape else broadcast(semantic, left, right)
-
     monkeypatch.setattr(tl.tensor, "__init__", build_sharing)
-    monkeypatch.setattr(TritonSemantic, "broadcast_impl_value", broadcast_if_unlike)
+
+
+def _remember_broadcasts(monkeypatch):
+    """Two operands' types decide the shape that both take."""
+    broadcast, known = TritonSemantic.broadcast_impl_value, {}
+
+    def stretched(builder, operand, kind, shape):
+        if kind.name == operand.type.name:
+            return operand
+        if operand.type.is_block():
+            return tl.tensor(builder.create_broadcast(operand.handle, shape), kind)
+        return tl.tensor(builder.create_splat(kind.to_ir(builder), operand.handle), kind)
+
+    def broadcast_once(semantic, left, right):
+        if left.shape is right.shape:  # as `_share_shapes` makes equal ones
+            return left, right
+        key = left.type.name, right.type.name
+        if key not in known:
+            left, right = broadcast(semantic, left, right)
+            known[key] = [(each.type, list(map(int, each.shape))) for each in (left, right)]
+            return left, right
+        for_left, for_right = known[key]
+        builder = semantic.builder
+        return stretched(builder, left, *for_left), stretched(builder, right, *for_right)
+
+    monkeypatch.setattr(TritonSemantic, "broadcast_impl_value", broadcast_once)
 
 
 def _remember_promotions(monkeypatch):
@@ -103,6 +125,7 @@ def _remember_promotions(monkeypatch):
 
 
 def apply(monkeypatch):
+    _remember_broadcasts(monkeypatch)
     _remember_promotions(monkeypatch)
     _share_shapes(monkeypatch)
     _skip_repeated_work(monkeypatch)

@@ -34,8 +34,8 @@ def test_sm_90_driver_gets_what_triton_would_send():
 @pytest.mark.parametrize("chip", ["sm_80", "sm_90", "sm_120", "gfx942", "small"])
 def test_kernels_compile_and_fit(chip):
     is_whole = chip in os.environ.get("VOXTILE_COMPILE_ALL", "").split()
-    if chip == "sm_80" and not is_whole:
-        pytest.skip("`small` is of the same family. Name sm_80 in VOXTILE_COMPILE_ALL")
+    if chip in ("sm_80", "small") and not is_whole:
+        pytest.skip(f"sm_120 has the same matrix instructions. Name {chip} in VOXTILE_COMPILE_ALL")
     report = run("compile_kernels.py", chip, *[] if is_whole else ["sample"])
     compiled = {variant.split()[0] for variant in report["spare_memory"]}
     unused = set() if chip == "sm_90" else {"sum_row_products"}
